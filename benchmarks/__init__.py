@@ -1,0 +1,1 @@
+"""Benchmarks. Each module is one command, run from the checkout with `python -m`."""

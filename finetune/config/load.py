@@ -1,0 +1,78 @@
+"""From what the user gave to checked settings: defaults, then the config file, then flags or keywords."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from finetune.config.names import full_name
+from finetune.config.schema import AutomaticSettings, Settings
+from finetune.config.yaml_file import read_config
+from finetune.errors import InputError
+
+
+def load_settings(given: Mapping[str, Any]) -> Settings:
+    overrides = dict(given)
+    config = overrides.pop("config", None)
+    values: dict[str, Any] = {}
+    if config is not None:
+        from_file = read_config(str(config))
+        try:
+            values = dict(_by_full_name(from_file))
+        except InputError as error:
+            raise InputError(f"In {config}: {error}") from None
+    values.update(_by_full_name(overrides))
+
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        group, _, key = name.rpartition(".")
+        (nested.setdefault(group, {}) if group else nested)[key] = value
+    try:
+        return Settings.model_validate(nested)
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def notices(settings: Settings) -> Iterator[str]:
+    """A line for each setting that was given and has no effect."""
+    for name, field in AutomaticSettings.model_fields.items():
+        if name in settings.model_fields_set:
+            yield f"--{name} is no longer needed. {field.description}."
+    needs = {
+        "lora_config": (settings.use_peft, "--use_peft"),
+        "peft_method": (settings.use_peft, "--use_peft"),
+        "gradient_clipping_threshold": (settings.gradient_clipping, "--gradient_clipping"),
+        "gamma": (settings.lr_scheduler == "step", "--lr_scheduler step"),
+        "packing_style": (settings.batching_strategy == "packing", "--batching_strategy packing"),
+        "samsum_dataset": ("samsum_dataset" in (settings.dataset, settings.eval_dataset), "--dataset samsum_dataset"),
+        "eval_dataset": (settings.run_validation, "--run_validation"),
+        "eval_steps": (settings.run_validation, "--run_validation"),
+        "max_eval_step": (settings.run_validation, "--run_validation"),
+        "micro_batch_tokens": (settings.fast_path, "--fast_path"),
+    }
+    for name, (in_effect, needed) in needs.items():
+        if name in settings.model_fields_set and not in_effect:
+            yield f"--{name} has no effect without {needed}."
+
+
+def _by_full_name(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _by_full_name(value, f"{prefix}{name}.")
+        else:
+            yield full_name(f"{prefix}{name}"), value
+
+
+def _explain(error: ErrorDetails) -> str:
+    name = ".".join(part for part in error["loc"] if isinstance(part, str))
+    reason = error["msg"].removeprefix("Value error, ")
+    if not name:
+        return reason
+    if error["type"] == "missing":
+        return f"--{name} is required. Give a Hub id or a folder, such as HuggingFaceTB/SmolLM2-135M."
+    if error["type"].startswith("bool"):
+        reason = "it should be true or false"
+    if error["type"] in ("too_short", "string_too_short"):
+        reason = "it should not be empty"
+    return f"--{name} cannot be {error['input']!r}: {reason.replace('Input should', 'it should').split(', unable')[0]}."

@@ -1,0 +1,43 @@
+"""Reading a YAML file of settings."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune.config.bundled import bundled_configs
+from finetune.errors import InputError, first_line
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every value as text, since YAML's own guesses turn `2024_01` into a number and `no` into false."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_config(file_or_name: str) -> dict[str, Any]:
+    """The settings in a file, or in the bundled config of that name."""
+    path = Path(file_or_name).expanduser()
+    if not path.is_file():
+        bundled = bundled_configs()
+        if file_or_name.removesuffix(".yaml") not in bundled:
+            raise InputError(
+                f"There is no config file {file_or_name}. Give a YAML file's path, or one of: {', '.join(bundled)}."
+            )
+        path = bundled[file_or_name.removesuffix(".yaml")]
+    try:
+        content = yaml.load(path.read_bytes(), _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}. Correct the YAML there.") from error
+    except (yaml.YAMLError, OSError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. It should be YAML, saved as UTF-8.") from error
+    if content is not None and not isinstance(content, dict):
+        raise InputError(f"{path} does not hold settings. Write one `name: value` on each line.")
+    return content or {}

@@ -1,0 +1,1 @@
+"""From files to steps: read, recognise, tokenize, store, batch, schedule. Knows no model and no process group."""

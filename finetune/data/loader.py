@@ -1,0 +1,78 @@
+"""One rank's batches, addressed by step."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from finetune.data.batchers import Row, row_tokens
+from finetune.data.samples import NO_LOSS, Samples
+from finetune.data.schedule import Schedule, deal
+
+Batch = dict[str, torch.Tensor]
+
+
+class BatchLoader:
+    """Iterates over one epoch's batches, of which every rank has equally many.
+
+    A batch holds `input_ids`, `labels` and `attention_mask` as transformers means them. `position_ids` is 0 where a
+    sample starts. `shift_labels` is the token that each position must predict, which keeps the target that follows a
+    cut in a concat stream. A rank without rows gets one row of padding.
+    """
+
+    def __init__(
+        self, dataset: Samples, schedule: Schedule, batch_size: int, pad_token_id: int, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self.dataset = dataset
+        self.schedule = schedule
+        self.batch_size = batch_size
+        self._pad_token_id = pad_token_id
+        self._rank = rank
+        self._ranks = ranks
+        self._epoch = 0
+
+    def __len__(self) -> int:
+        return self._batches_for(self.schedule.rows_per_epoch)
+
+    def __iter__(self) -> Iterator[Batch]:
+        steps = self.schedule.steps_per_epoch
+        for index in range(self._epoch * steps, (self._epoch + 1) * steps):
+            yield from self.step_batches(index)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, from 0, that iterating yields."""
+        self._epoch = epoch
+
+    def step_batches(self, index: int) -> list[Batch]:
+        rows = self.schedule.step(index)
+        capacity = self._batches_for(len(rows)) * self.batch_size
+        hand = deal(rows, self._ranks, capacity)[self._rank]
+        return [self._collate(hand[first : first + self.batch_size]) for first in range(0, capacity, self.batch_size)]
+
+    def _batches_for(self, rows: int) -> int:
+        return math.ceil(rows / (self.batch_size * self._ranks))
+
+    def _collate(self, rows: list[Row]) -> Batch:
+        batching = self.schedule.batching
+        width = max(map(row_tokens, rows), default=1) if batching.style == "padding" else batching.context_length
+        padding = {
+            "input_ids": self._pad_token_id,
+            "labels": NO_LOSS,
+            "attention_mask": 0,
+            "position_ids": 0,
+            "shift_labels": NO_LOSS,
+        }
+        batch = {key: np.full((max(len(rows), 1), width), value, dtype=np.int64) for key, value in padding.items()}
+        for number, row in enumerate(rows):
+            column = 0
+            for sample, start, stop in row:
+                tokens, labels = self.dataset.tokens_and_labels(sample)
+                place = (number, slice(column, column + stop - start))
+                batch["input_ids"][place] = tokens[start:stop]
+                batch["labels"][place] = labels[start:stop]
+                batch["attention_mask"][place] = 1
+                batch["position_ids"][place] = np.arange(stop - start)
+                batch["shift_labels"][place] = np.append(labels, NO_LOSS)[start + 1 : stop + 1]
+                column += stop - start
+        return {key: torch.from_numpy(values) for key, values in batch.items()}

@@ -1,0 +1,15 @@
+"""The failures that are explained to the user in a short message instead of a traceback."""
+
+
+class InputError(ValueError):
+    """Bad usage or input. The message gives the cause and the remedy, and the command exits with 2."""
+
+
+class TrainingError(RuntimeError):
+    """A run that cannot go on, such as one whose loss is NaN. The command exits with 1."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, to quote inside a message of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Loss and generated answers on held-out samples."""

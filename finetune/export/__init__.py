@@ -1,0 +1,1 @@
+"""Writing models that plain transformers and peft read."""

@@ -1,0 +1,106 @@
+"""Causal attention inside each sample, as plain matrix products.
+
+On a CPU, SDPA's backward pass takes several times as long as these. The query heads that share a key head are folded
+into the rows of one product. Queries go in tiles, which skips most of the masked half and bounds the memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+_TILE_QUERIES = 128
+# The probabilities grow with the square of the length, so a longer sample recomputes them in the backward pass.
+_LONGEST_KEPT = 1024
+
+
+class Tile(NamedTuple):
+    queries: slice
+    keys: slice
+    window: int | None  # set only if it hides a key of this tile from a query
+    keep: bool
+
+
+def tiles_of(lengths: Sequence[int], window: int | None) -> list[Tile]:
+    tiles = []
+    start = 0
+    for length in lengths:
+        count = max(round(length / _TILE_QUERIES), 1)
+        for index in range(count):
+            first, stop = start + length * index // count, start + length * (index + 1) // count
+            first_key = start if window is None else max(start, first - window + 1)
+            cuts = window is not None and stop - first_key > window
+            tiles.append(
+                Tile(slice(first, stop), slice(first_key, stop), window if cuts else None, length <= _LONGEST_KEPT)
+            )
+        start += length
+    return tiles
+
+
+def cpu_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[Tile], scale: float
+) -> torch.Tensor:
+    """Takes [heads, tokens, head size], and returns [tokens, heads, head size]."""
+    with torch.autocast("cpu", enabled=False):
+        output: torch.Tensor = _TiledAttention.apply(query, key, value, tiles, scale)
+    return output
+
+
+def _probabilities(query: torch.Tensor, key: torch.Tensor, tile: Tile, future: torch.Tensor) -> torch.Tensor:
+    """[key heads, queries * group, keys], from queries of shape [key heads, tokens, group, head size]."""
+    queries = query[:, tile.queries]
+    key_heads, count, group, _ = queries.shape
+    scores = torch.bmm(queries.flatten(1, 2), key[:, tile.keys].mT)
+    by_query = scores.view(key_heads, count, group, -1)
+    by_query[..., -count:] += future[:count, None, :count]
+    if tile.window is not None:
+        query_positions = torch.arange(tile.queries.start, tile.queries.stop)[:, None, None]
+        by_query.masked_fill_(
+            query_positions - torch.arange(tile.keys.start, tile.keys.stop) >= tile.window, -torch.inf
+        )
+    return scores.softmax(-1)
+
+
+class _TiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[Tile], scale: float
+    ) -> torch.Tensor:
+        key_heads, tokens, _ = key.shape
+        group = query.shape[0] // key_heads
+        query = query.unflatten(0, (key_heads, group)).transpose(1, 2).contiguous() * scale
+        key, value = key.contiguous(), value.contiguous()
+        widest = max(tile.queries.stop - tile.queries.start for tile in tiles)
+        future = query.new_full((widest, widest), -torch.inf).triu_(1)
+        output = value.new_empty(tokens, key_heads, group, value.shape[-1])
+        kept = []
+        for tile in tiles:
+            probabilities = _probabilities(query, key, tile, future)
+            mixed = torch.bmm(probabilities, value[:, tile.keys])
+            output[tile.queries] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
+            kept.append(probabilities if tile.keep else None)
+        ctx.save_for_backward(query, key, value, future, *kept)
+        ctx.tiles, ctx.scale = tiles, scale
+        return output.flatten(1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, future, *kept = ctx.saved_tensors
+        key_heads, tokens, group, size = query.shape
+        output_grad = output_grad.unflatten(1, (key_heads, group)).transpose(0, 1).contiguous()
+        query_grad = query.new_empty(tokens, key_heads, group, size)
+        # Several tiles add to one key's gradient, so the sums are kept in fp32.
+        key_grad, value_grad = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
+        for tile, probabilities in zip(ctx.tiles, kept, strict=True):
+            if probabilities is None:
+                probabilities = _probabilities(query, key, tile, future)
+            upstream = output_grad[:, tile.queries].flatten(1, 2)
+            value_grad[:, tile.keys] += torch.bmm(probabilities.mT, upstream)
+            scores_grad = torch._softmax_backward_data(
+                torch.bmm(upstream, value[:, tile.keys].mT), probabilities, -1, probabilities.dtype
+            )
+            key_grad[:, tile.keys] += torch.bmm(scores_grad.mT, query[:, tile.queries].flatten(1, 2))
+            rows = torch.bmm(scores_grad, key[:, tile.keys])
+            query_grad[tile.queries] = rows.unflatten(1, (-1, group)).transpose(0, 1)
+        query_grad = query_grad.mul_(ctx.scale).flatten(1, 2).transpose(0, 1)
+        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None

@@ -1,0 +1,30 @@
+"""A LoRA layer's forward pass with fewer trips through memory.
+
+peft's converts the whole input to fp32 and back, then scales and adds the adapter's output in two more passes. The
+adapter is not folded into the frozen weight: in bf16 that would round most of it away.
+"""
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import nn
+
+
+def is_plain_lora(layer: nn.Module) -> bool:
+    """Whether `lora_forward` computes the same as this layer's own."""
+    return (
+        type(layer) is LoraLinear
+        and type(layer.base_layer) is nn.Linear
+        and not (layer.disable_adapters or layer.merged or layer.lora_variant)
+        and list(layer.lora_A) == layer.active_adapters
+        and not any(layer.lora_bias.values())
+    )
+
+
+def lora_forward(layer: LoraLinear, hidden: torch.Tensor) -> torch.Tensor:
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    output: torch.Tensor = layer.base_layer(rows)
+    for name in layer.active_adapters:
+        low_rank = layer.lora_A[name](layer.lora_dropout[name](rows))
+        up = layer.lora_B[name].get_parameter("weight") * layer.scaling[name]
+        output.addmm_(low_rank.to(output.dtype), up.to(output.dtype).T)
+    return output.view(*hidden.shape[:-1], -1)

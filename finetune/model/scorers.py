@@ -1,0 +1,120 @@
+"""The two ways from a micro-batch to the loss of each of its targets: the fast path, and the stock forward."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from finetune.data.micro_batches import MicroBatch
+from finetune.model.attention import ATTENTION_NAME, SampleLayout, register_attention
+from finetune.model.head import target_losses
+from finetune.model.hub import quiet_transformers
+from finetune.model.lora_forward import is_plain_lora, lora_forward
+from finetune.model.precision import Precision
+
+Model = PreTrainedModel | PeftModel
+
+
+def transformer_of(model: Model) -> PreTrainedModel:
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    assert isinstance(base, PreTrainedModel)
+    return base
+
+
+class Scorer(ABC):
+    """`module` is the model, or a parallel wrapper around it."""
+
+    name: str
+    token_budget: int
+
+    def __init__(self, model: Model, module: nn.Module, precision: Precision) -> None:
+        self.model = model
+        self._module = module
+        self._precision = precision
+
+    def active(self) -> AbstractContextManager[None]:
+        """The span within which `losses` and its backward pass may run."""
+        return nullcontext()
+
+    @abstractmethod
+    def losses(self, batch: MicroBatch) -> torch.Tensor: ...
+
+    def _logits(self, batch: MicroBatch, **arguments: Any) -> torch.Tensor:
+        with self._precision.autocast(batch.input_ids.device):
+            logits: torch.Tensor = self._module(input_ids=batch.input_ids, use_cache=False, **arguments).logits
+        return logits
+
+
+class StockScorer(Scorer):
+    """The model as it is. Samples stay apart because each goes through it alone."""
+
+    name = "stock"
+    token_budget = 1
+
+    def losses(self, batch: MicroBatch) -> torch.Tensor:
+        assert len(batch.lengths) == 1
+        logits = self._logits(batch)[0, batch.target_positions]
+        return functional.cross_entropy(logits.float(), batch.targets, reduction="none")
+
+
+class FastScorer(Scorer):
+    """Samples end to end, attention inside each, and the head on target rows only.
+
+    It changes this one model's instances, and only while active: between steps, the model is a stock one.
+    """
+
+    name = "fast"
+
+    def __init__(self, model: Model, module: nn.Module, precision: Precision, token_budget: int) -> None:
+        super().__init__(model, module, precision)
+        self.token_budget = token_budget
+        register_attention()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        transformer = transformer_of(self.model)
+        with ExitStack() as restore:
+            restore.callback(_set_attention, transformer, transformer.config._attn_implementation)
+            _set_attention(transformer, ATTENTION_NAME)
+            for layer in filter(is_plain_lora, transformer.modules()):
+                restore.enter_context(_forward_replaced(layer, partial(lora_forward, layer)))  # type: ignore[arg-type]
+            yield
+
+    def losses(self, batch: MicroBatch, layout: SampleLayout | None = None) -> torch.Tensor:
+        transformer = transformer_of(self.model)
+        head = transformer.get_output_embeddings()
+        logits_of = head.forward
+
+        # The loss is computed in the head's place, so the root module is still what gets called, as wrappers need.
+        def losses_as_logits(hidden: torch.Tensor) -> torch.Tensor:
+            rows = hidden.squeeze(0)[batch.target_positions]
+            return target_losses(logits_of, rows, batch.targets, transformer.config.vocab_size)
+
+        with _forward_replaced(head, losses_as_logits):
+            layout = layout or SampleLayout(batch.lengths)
+            return self._logits(batch, position_ids=batch.position_ids, sample_layout=layout)
+
+
+def _set_attention(transformer: PreTrainedModel, name: str) -> None:
+    with quiet_transformers():
+        transformer.set_attn_implementation(name)
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., torch.Tensor]) -> Iterator[None]:
+    previous = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if previous is None:
+            del module.forward
+        else:
+            module.forward = previous

@@ -1,0 +1,93 @@
+"""Before training, the fast path has to agree with the stock forward on the real model and device."""
+
+import logging
+
+import torch
+from torch import nn
+from transformers import PretrainedConfig
+
+from finetune.config.schema import Settings
+from finetune.data.micro_batches import MicroBatch, Segment
+from finetune.data.samples import Samples
+from finetune.errors import first_line
+from finetune.model.attention import SampleLayout
+from finetune.model.precision import Precision
+from finetune.model.scorers import FastScorer, Model, Scorer, StockScorer, transformer_of
+from finetune.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 32
+# The mean difference between the two paths' token losses, as a share of the mean loss.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_TOKEN_BUDGET = {"cpu": 2048, "mps": 2048, "cuda": 4096}
+
+
+def choose_scorer(
+    model: Model, module: nn.Module, precision: Precision, samples: Samples, settings: Settings, world: World
+) -> Scorer:
+    if settings.fast_path:
+        longest = min(int(samples.lengths.max()), settings.context_length)
+        found = _length_dependence(model.config, longest) or _disagreement(model, precision, samples, world.device)
+        reason = next(filter(None, world.gather(found)), None)
+        if reason is None:
+            return FastScorer(model, module, precision, settings.micro_batch_tokens or _TOKEN_BUDGET[world.device.type])
+        log.warning(
+            f"The fast path does not fit this model: {reason}. "
+            "Training uses the stock forward, one sample at a time, which is slower and as correct."
+        )
+    return StockScorer(model, module, precision)
+
+
+def _length_dependence(config: PretrainedConfig, longest: int) -> str | None:
+    """What short samples cannot show."""
+    if (getattr(config, "attention_chunk_size", None) or longest) < longest:
+        return "it attends in chunks"
+    rope = getattr(config, "rope_parameters", None) or {}
+    unscaled = rope.get("original_max_position_embeddings", getattr(config, "max_position_embeddings", longest))
+    if rope.get("rope_type") in ("dynamic", "longrope") and longest > unscaled:
+        return "its rotary embedding changes with the longest sample in a batch"
+    return None
+
+
+def _disagreement(model: Model, precision: Precision, samples: Samples, device: torch.device) -> str | None:
+    first, second = (_probe(samples, index) for index in (0, len(samples) - 1))
+    other_first = Segment((first.input_ids + 1) % model.config.vocab_size, first.shift_labels)
+    stock, fast = StockScorer(model, model, precision), FastScorer(model, model, precision, 2 * _PROBE_TOKENS)
+    layout = SampleLayout((len(first.input_ids), len(second.input_ids)))
+    head_outputs: list[torch.Tensor] = []
+    model.eval()
+    with torch.no_grad():
+        expected = torch.cat([stock.losses(MicroBatch.of([probe], device)) for probe in (first, second)])
+        head = transformer_of(model).get_output_embeddings()
+        try:
+            with fast.active(), head.register_forward_hook(lambda _, __, output: head_outputs.append(output.clone())):
+                losses = fast.losses(MicroBatch.of([first, second], device), layout)
+                beside_another = fast.losses(MicroBatch.of([other_first, second], device))
+        except Exception as error:  # an unfamiliar architecture or a faulty kernel can fail in any way
+            return first_line(error)
+
+    if not expected.isfinite().all():
+        return None  # the model is at fault, and the first step will say so
+    if not head_outputs or not torch.equal(head_outputs[0], losses):
+        return "it changes the logits after the head"
+    # The same shapes give the same rounding, so even a leak smaller than bf16's noise shows here.
+    of_second = slice(len(first.input_ids), None)
+    if not torch.allclose(losses[of_second], beside_another[of_second], rtol=1e-5, atol=1e-5):
+        return "one sample affects the next"
+    if _has_sliding_window(model.config) and not any(layout.tiles_by_window):
+        return "it does not tell its attention about its sliding window"
+    difference = float((losses - expected).abs().mean() / expected.mean())
+    if not difference <= _TOLERANCE[precision.compute]:
+        return f"its losses differ from the stock forward's by {difference:.2%}"
+    return None
+
+
+def _probe(samples: Samples, index: int) -> Segment:
+    tokens = torch.from_numpy(samples.tokens_and_labels(index)[0][-_PROBE_TOKENS - 1 :])
+    return Segment(tokens[:-1], tokens[1:])
+
+
+def _has_sliding_window(config: PretrainedConfig) -> bool:
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return bool(getattr(config, "sliding_window", None)) and "sliding_attention" in layer_types

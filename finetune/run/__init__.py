@@ -1,0 +1,1 @@
+"""A run: its parts, assembled, and what can be done with them."""

@@ -1,0 +1,50 @@
+"""What run.json says about a run."""
+
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from finetune.config.schema import Settings
+from finetune.data.encoding import Encoder
+from finetune.data.preparation import Splits
+from finetune.model.precision import Precision
+from finetune.model.scorers import Scorer
+from finetune.parallel.world import World
+
+_LIBRARIES = ("finetune-llama", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy")
+
+
+def describe_run(
+    settings: Settings, splits: Splits, encoder: Encoder, precision: Precision, scorer: Scorer, world: World
+) -> dict[str, Any]:
+    parameters = list(scorer.model.parameters())
+    on_cuda = world.device.type == "cuda"
+    return {
+        "settings": settings.model_dump(mode="json"),
+        "data": {**splits.describe(), "prompt_format": asdict(encoder.prompt_format)},
+        "execution": {
+            "device": world.device.type,
+            "processes": world.size,
+            **precision.describe(),
+            "path": scorer.name,
+            "micro_batch_tokens": scorer.token_budget,
+            "parameters": sum(parameter.numel() for parameter in parameters),
+            "trained_parameters": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        },
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
+        "hardware": {
+            "platform": platform.platform(),
+            "processor": torch.cuda.get_device_name(world.device) if on_cuda else platform.machine(),
+            "threads": torch.get_num_threads(),
+        },
+    }
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:  # run from a checkout that was not installed
+        return None

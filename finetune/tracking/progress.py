@@ -1,0 +1,62 @@
+"""Training's progress: a bar on a terminal, plain log lines elsewhere."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from statistics import fmean
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from finetune.tracking.console import is_first_process, stderr
+from finetune.tracking.records import EvalRecord, Record, StepRecord, mean_loss, perplexity, tokens_per_second
+
+log = logging.getLogger(__name__)
+
+
+class ProgressDisplay:
+    def __init__(self, total_steps: int, steps_done: int, logging_steps: int) -> None:
+        self._total_steps = total_steps
+        self._first_step = steps_done + 1
+        self._logging_steps = logging_steps
+        self._recent: deque[StepRecord] = deque(maxlen=logging_steps)
+        self._bar = Progress(
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}"),
+            console=stderr,
+            disable=not (is_first_process() and (stderr.is_interactive or stderr.is_jupyter)),
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=total_steps, completed=steps_done)
+
+    @contextmanager
+    def shown(self) -> Iterator["ProgressDisplay"]:
+        if self._bar.disable:
+            yield self
+        else:
+            with self._bar:
+                yield self
+
+    def record(self, record: Record) -> None:
+        if isinstance(record, EvalRecord):
+            loss = record.eval_loss
+            log.info(f"step {record.step}/{self._total_steps}  eval loss {loss:.4f}  perplexity {perplexity(loss):.2f}")
+            return
+        self._recent.append(record)
+        status = self._status(record)
+        self._bar.update(self._task, completed=record.step, description=status)
+        due = record.step % self._logging_steps == 0 or record.step in (self._first_step, self._total_steps)
+        if self._bar.disable and due:
+            log.info(f"step {record.step}/{self._total_steps}  {status}")
+
+    def _status(self, last: StepRecord) -> str:
+        loss = mean_loss(self._recent)
+        left = timedelta(seconds=round(fmean(step.seconds for step in self._recent) * (self._total_steps - last.step)))
+        return (
+            f"epoch {last.epoch}  loss {'-' if loss is None else f'{loss:.4f}'}  "
+            f"{tokens_per_second(self._recent):,.0f} tokens/s  {left} left"
+        )

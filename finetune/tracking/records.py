@@ -1,0 +1,84 @@
+"""What the loop reports. Each record is one line of metrics.jsonl."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    epoch: int
+    loss: float | None  # None if the step had no target token
+    learning_rate: float
+    grad_norm: float | None  # None if no update was made
+    tokens: int
+    target_tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class EvalRecord:
+    step: int
+    eval_loss: float
+
+
+Record = StepRecord | EvalRecord
+
+
+class Tracker(Protocol):
+    def record(self, record: Record) -> None: ...
+
+
+@dataclass
+class History:
+    """The records of a run so far."""
+
+    records: list[Record] = field(default_factory=list)
+    steps_done: int = 0
+
+    def record(self, record: Record) -> None:
+        self.records.append(record)
+        self.steps_done = record.step
+
+    @property
+    def steps(self) -> list[StepRecord]:
+        return [record for record in self.records if isinstance(record, StepRecord)]
+
+    @property
+    def eval_losses(self) -> dict[int, float]:
+        return {record.step: record.eval_loss for record in self.records if isinstance(record, EvalRecord)}
+
+    def epoch_averages(self) -> dict[str, float]:
+        """llama-cookbook's results: means over the epochs, each covering the steps that ran."""
+        epochs: dict[int, list[StepRecord]] = {}
+        for step in self.steps:
+            epochs.setdefault(step.epoch, []).append(step)
+        eval_losses = self.eval_losses
+        losses = {
+            "train": [loss for steps in epochs.values() if (loss := mean_loss(steps)) is not None],
+            "eval": [eval_losses[steps[-1].step] for steps in epochs.values() if steps[-1].step in eval_losses],
+        }
+        averages = {"avg_epoch_time": fmean(sum(step.seconds for step in steps) for steps in epochs.values())}
+        for split, per_epoch in losses.items():
+            if per_epoch:
+                averages[f"avg_{split}_loss"] = fmean(per_epoch)
+                averages[f"avg_{split}_prep"] = fmean(map(perplexity, per_epoch))
+        return averages
+
+
+def mean_loss(steps: Sequence[StepRecord]) -> float | None:
+    """The loss per target token over these steps."""
+    targets = sum(step.target_tokens for step in steps)
+    return sum((step.loss or 0.0) * step.target_tokens for step in steps) / targets if targets else None
+
+
+def tokens_per_second(steps: Sequence[StepRecord]) -> float:
+    return sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
+
+
+def perplexity(loss: float) -> float:
+    # Capped short of overflow: JSON has no infinity.
+    return math.exp(min(loss, 700))

@@ -1,0 +1,30 @@
+"""A finished run's results, as the command prints them."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from finetune.tracking.console import counted, printable
+
+_ANSWERS_SHOWN = 4
+_LABEL_WIDTH = 12
+
+
+def summary_text(results: Mapping[str, Any]) -> str:
+    lines = []
+    for answer in results.get("answers", [])[:_ANSWERS_SHOWN]:
+        lines += [_field(label, answer[label]) for label in ("prompt", "reference", "before", "after")] + [""]
+    speed = f"{results['tokens_per_second']:,.0f} tokens/s"
+    lines.append(_field("trained", f"{counted(results['steps'], 'step')} at {speed}"))
+    for key, label, digits in (("eval_loss", "eval loss", 4), ("rougeL", "ROUGE-L", 1)):
+        if key in results:
+            lines.append(_field(label, f"{results['before'][key]:.{digits}f} -> {results[key]:.{digits}f}"))
+    lines.append(f"{'output':<{_LABEL_WIDTH}}{printable(results['output_dir'])}")
+    return "\n".join(lines)
+
+
+def _field(label: str, text: str) -> str:
+    lines = [part for line in printable(text).splitlines() for part in textwrap.wrap(line, 100)]
+    if len(lines) > 12:
+        lines[8:-3] = ["[...]"]
+    return f"{label:<{_LABEL_WIDTH}}" + f"\n{' ' * _LABEL_WIDTH}".join(lines or ["(nothing)"])

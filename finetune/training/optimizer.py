@@ -1,0 +1,34 @@
+"""AdamW and its learning-rate schedules."""
+
+import math
+
+from torch import nn
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, StepLR
+
+from finetune.config.schema import Settings
+
+
+def build_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # CPU, CUDA and MPS all have the fused kernel.
+    return AdamW(trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+
+def build_scheduler(optimizer: Optimizer, settings: Settings, steps_per_epoch: int, total_steps: int) -> LRScheduler:
+    """A scheduler to be stepped after every optimizer step. No step is spent at a rate of zero."""
+    warmup = settings.warmup_steps
+    if settings.lr_scheduler == "step" and not warmup:
+        return StepLR(optimizer, step_size=steps_per_epoch, gamma=settings.gamma)
+
+    def factor(done: int) -> float:
+        progress = max(done - warmup, 0) / max(total_steps - warmup, 1)
+        decay = {
+            "step": settings.gamma ** (done // steps_per_epoch),
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "linear": 1 - progress,
+            "constant": 1.0,
+        }
+        return min((done + 1) / max(warmup, 1), 1) * decay[settings.lr_scheduler]
+
+    return LambdaLR(optimizer, factor)

@@ -1,0 +1,113 @@
+"""One optimizer step: the loss summed over all its target tokens, and divided once by their count."""
+
+import logging
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from finetune.data.loader import BatchLoader
+from finetune.errors import TrainingError
+from finetune.model.scorers import Scorer
+from finetune.model.work import Work, divide_work
+from finetune.parallel.replicate import Replicated
+from finetune.parallel.world import World
+from finetune.tracking.records import StepRecord
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    scorer: Scorer
+    layout: Replicated
+    optimizer: Optimizer
+    scheduler: LRScheduler
+    scaler: torch.amp.GradScaler
+    clip_norm: float | None
+    seed: int
+    world: World
+
+    def __call__(self, loader: BatchLoader, index: int) -> StepRecord:
+        """Run the step with this index, counted from 0."""
+        started = time.perf_counter()
+        # Dropout depends on the step's number alone, and not on what ran before it.
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, index, self.world.rank]).generate_state(1)[0]))
+        learning_rate = float(self.optimizer.param_groups[0]["lr"])
+        work = divide_work(loader.step_batches(index), self.scorer.token_budget, self.world)
+        loss = grad_norm = None
+        try:
+            if work.target_tokens:
+                loss = self._backward(work)
+                grad_norm = self._update(index + 1, loss)
+        finally:
+            self.optimizer.zero_grad()
+        self._advance_schedule()
+        return StepRecord(
+            step=index + 1,
+            epoch=index // loader.schedule.steps_per_epoch + 1,
+            loss=loss,
+            learning_rate=learning_rate,
+            grad_norm=grad_norm,
+            tokens=work.tokens,
+            target_tokens=work.target_tokens,
+            seconds=time.perf_counter() - started,
+        )
+
+    def _backward(self, work: Work) -> float:
+        total = torch.zeros((), device=self.world.device)
+        # The layout averages gradients over the ranks, and their sum is wanted.
+        share = self.world.size / work.target_tokens
+        self.scorer.model.train()
+        with self.scorer.active():
+            for batch in work.micro_batches:
+                with nullcontext() if batch is work.micro_batches[-1] else self.layout.accumulating():
+                    loss = self.scorer.losses(batch).sum() * batch.weight
+                    self.scaler.scale(loss * share).backward()
+                total += loss.detach()
+        return sum(self.world.gather(float(total))) / work.target_tokens
+
+    def _update(self, step: int, loss: float) -> float | None:
+        """Apply the gradients and return their norm, or None if fp16 overflowed and the step was skipped."""
+        if not math.isfinite(loss):
+            raise self._diverged(step, f"loss is {loss}")
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.scaler.unscale_(self.optimizer)
+        norm = _gradient_norm(parameters)
+        if not norm.isfinite():
+            if not self.scaler.is_enabled() or self.scaler.get_scale() <= 1:
+                raise self._diverged(step, f"gradient's norm is {float(norm)}")
+            self.scaler.update(self.scaler.get_scale() * self.scaler.get_backoff_factor())
+            log.warning(
+                f"fp16 overflowed, so step {step} is skipped. The loss scale is now {self.scaler.get_scale():g}."
+            )
+            return None
+        if self.clip_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return float(norm)
+
+    def _advance_schedule(self) -> None:
+        """The rate follows the step's number, so it moves on after a skipped step too, of which torch would warn."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            self.scheduler.step()
+
+    def _diverged(self, step: int, finding: str) -> TrainingError:
+        precision = ", or use --mixed_precision bf16 or no" if self.scaler.is_enabled() else ""
+        return TrainingError(
+            f"At step {step} the {finding}, so no update was made. Lower --lr or add --gradient_clipping{precision}."
+        )
+
+
+def _gradient_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)))
