@@ -1,0 +1,68 @@
+import functools
+
+import pytest
+import torch
+
+from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
+
+pytest.register_assert_rewrite("tests.support.oracle", "tests.support.runs")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test writes into the checkout, and no process that one starts reaches the Hub."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return train_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, tokenizer):
+    """The folder of a tiny random model of the named family."""
+
+    @functools.cache
+    def folder_of(family="llama3"):
+        return save_tiny_model(family, tokenizer, tmp_path_factory.mktemp(family))
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def data_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return {
+        "dataset": write_jsonl(folder / "train.jsonl", demo_rows("train")[:11]),
+        "eval_dataset": write_jsonl(folder / "eval.jsonl", demo_rows("validation")[:3]),
+    }
+
+
+@pytest.fixture(scope="session")
+def base_settings(tiny_model, data_files):
+    """Two epochs of three steps, the third short, in fp32."""
+    return {
+        "model_name": tiny_model(),
+        **data_files,
+        "batching_strategy": "padding",
+        "batch_size_training": 4,
+        "context_length": 640,
+        "num_epochs": 2,
+        "lr": 1e-3,
+        "mixed_precision": "no",
+        "device": "cpu",
+    }
+
+
+@pytest.fixture
+def settings(base_settings, tmp_path):
+    return {**base_settings, "output_dir": str(tmp_path / "out")}

@@ -1,0 +1,128 @@
+import pytest
+import torch
+from torch.nn import functional
+
+import finetune
+from finetune.data.micro_batches import MicroBatch, Segment
+from finetune.model import attention, scorers
+from finetune.model.attention import SampleLayout, per_sample_attention, sdpa_attention
+from finetune.model.precision import Precision
+from finetune.model.scorers import FastScorer
+from tests.support.oracle import Oracle, assert_tensors_match
+from tests.support.runs import LORA, record_gradients
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("window", [None, 1, 7, 150])
+@pytest.mark.parametrize("kernel", ["cpu", "sdpa"])
+def test_attention_kernels_equal_a_dense_masked_attention(kernel, window):
+    lengths = (1, 300, 7, 8, 130)
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (6, 2, 2)]
+    sample, position = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), torch.arange(sum(lengths))
+    distance = position[:, None] - position
+    visible = (sample[:, None] == sample) & (distance >= 0) & (distance < (window or sum(lengths)))
+    expected = functional.scaled_dot_product_attention(*inputs, visible, scale=0.3, enable_gqa=True).transpose(1, 2)
+    if kernel == "cpu":
+        layout = SampleLayout(lengths)
+        actual, _ = per_sample_attention(None, *inputs, None, sample_layout=layout, scaling=0.3, sliding_window=window)
+    else:
+        actual = sdpa_attention(*inputs, lengths, 0.3, 0.0, window)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_editing_a_sample_does_not_move_the_next(settings, training):
+    model = finetune.prepare(**settings).model.train(training)
+    assert model.config.use_cache, "the setting under which position ids alone leak"
+    scorer = FastScorer(model, model, Precision(torch.float32, torch.float32), 100)
+    a, edited, b = (Segment(tokens[:-1], tokens[1:]) for tokens in torch.randint(512, (3, 21)))
+    with scorer.active():
+        before, after = (scorer.losses(MicroBatch.of([first, b], CPU)) for first in (a, edited))
+    assert torch.equal(before[20:], after[20:])
+    assert not torch.equal(before[:20], after[:20])
+
+
+def test_only_useful_work_reaches_the_model(settings):
+    settings |= {"batching_strategy": "packing", "num_epochs": 1, "micro_batch_tokens": 500, "run_validation": False}
+    run, inputs, head_rows = finetune.prepare(**settings), [], []
+    run.model.model.embed_tokens.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].numel()))
+    linear = run.model.lm_head.forward
+    run.model.lm_head.forward = lambda rows: head_rows.append(len(rows)) or linear(rows)
+    run.train()
+    samples = run.train_dataloader.dataset
+    assert sum(inputs) == samples.lengths.sum() - len(samples), "every token but the last, which predicts nothing"
+    assert max(inputs) <= 500
+    assert sum(head_rows) == sum(label != -100 for sample in samples for label in sample["labels"])
+
+
+def test_between_steps_the_model_is_a_stock_one(settings):
+    run = finetune.prepare(**settings | LORA)
+    run.train()
+    assert run.model.config._attn_implementation == "sdpa"
+    assert not [name for name, module in run.model.named_modules() if "forward" in vars(module)]
+
+
+def test_attention_dropout_is_applied(settings, tiny_model):
+    settings |= {"model_name": tiny_model("attention_dropout"), "max_train_step": 1}
+    run = finetune.prepare(**settings)
+    without_dropout = Oracle(settings, run).backward(0)["loss"]
+    assert run.train()["avg_train_loss"] != pytest.approx(without_dropout, abs=1e-3)
+
+
+def assert_falls_back(settings, reason, capsys):
+    settings |= {"batching_strategy": "packing", "max_train_step": 1}
+    run = finetune.prepare(**settings)
+    log = capsys.readouterr().err
+    assert "warning: The fast path does not fit" in log and reason in log and "stock path." in log
+    oracle, gradients = Oracle(settings, run), record_gradients(run)
+    run.train()
+    oracle.backward(0)
+    assert_tensors_match(gradients[0], oracle.gradients(), relative=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [("capped_attention", "softcap"), ("capped_logits", "changes the logits"), ("own_attention", "")],
+)
+def test_an_unfamiliar_architecture_trains_on_the_stock_path(settings, tiny_model, family, reason, capsys):
+    assert_falls_back(settings | {"model_name": tiny_model(family)}, reason, capsys)
+
+
+def test_a_rotary_embedding_that_depends_on_the_batch_is_not_packed(settings, tiny_model, capsys):
+    finetune.prepare(**settings | {"model_name": tiny_model("dynamic_rope")})
+    assert "changes with the longest sample" in capsys.readouterr().err
+
+
+def test_a_faulty_kernel_is_caught(settings, monkeypatch, capsys):
+    right = attention.cpu_attention
+    monkeypatch.setattr(attention, "cpu_attention", lambda *arguments: right(*arguments) * 1.05)
+    assert_falls_back(settings, "losses differ", capsys)
+
+
+def test_a_leak_between_samples_is_caught(settings, monkeypatch, capsys):
+    right = attention.tiles_of
+    monkeypatch.setattr(attention, "tiles_of", lambda lengths, window: right([sum(lengths)], window))
+    assert_falls_back(settings, "one sample affects the next", capsys)
+
+
+def test_a_sliding_window_longer_than_the_probe_is_not_lost(settings, tiny_model, monkeypatch, capsys):
+    right = attention.per_sample_attention
+    monkeypatch.setattr(attention, "per_sample_attention", lambda *a, sliding_window, **k: right(*a, **k))
+    assert_falls_back(settings | {"model_name": tiny_model("mistral")}, "sliding window", capsys)
+
+
+def test_lora_forward_is_used_and_equals_pefts_with_dropout(settings):
+    model = finetune.prepare(**settings | {"use_peft": True, "lora_dropout": 0.5}).model.train()
+    layer, hidden = model.base_model.model.model.layers[0].self_attn.q_proj, torch.randn(1, 9, 32)
+    layer.lora_B["default"].weight.data.normal_()
+    assert scorers.is_plain_lora(layer)
+    torch.manual_seed(0)
+    expected = layer(hidden)
+    torch.manual_seed(0)
+    torch.testing.assert_close(scorers.lora_forward(layer, hidden), expected)
+    with model.disable_adapter():
+        assert not scorers.is_plain_lora(layer)

@@ -1,0 +1,143 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import finetune
+from finetune import cli
+from finetune.config.load import load_settings
+from finetune.config.names import FIELDS
+from tests.support.runs import LORA, command, flags, metrics, python
+from tests.support.tiny import write_jsonl
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def stop(**given):
+        raise Parsed(load_settings({"model_name": "m", **given}))
+
+    def parse(*arguments):
+        with pytest.raises(Parsed) as caught:
+            cli.run_command(arguments)
+        return caught.value.args[0]
+
+    monkeypatch.setattr(cli.commands, "main", stop)
+    return parse
+
+
+@pytest.mark.parametrize("folder", ["2024_01", "1.10", "run#1", "a,b", "True", "[x]", "-", "a=b"])
+def test_text_stays_as_typed(parse, folder):
+    assert parse("--output_dir", folder).output_dir == folder
+
+
+def test_booleans_lists_and_spellings(parse):
+    assert parse("--use_peft", "false").use_peft is False
+    assert parse("train", "--use-peft", "--lr=1e-3").use_peft is True
+    assert parse("--mixed_precision").mixed_precision == "auto"
+    assert parse("--train_config.mixed_precision", "False").mixed_precision == "no"
+    for typed, names in {"q_proj": ("q_proj",), "a.b,c.d": ("a.b", "c.d"), "['a', 'b']": ("a", "b")}.items():
+        assert parse("--target_modules", typed).lora_config.target_modules == names
+
+
+def test_no_arguments_runs_the_demo_and_says_so(parse, capsys):
+    assert parse().dataset == "demo_dataset"
+    assert "running the demo" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--num_epoch 1", "Did you mean --num_epochs?"),
+        ("--lora_config.rnak 4", "Did you mean --lora_config.r?"),
+        ("--normalize", "no setting --normalize"),
+        ("--use_peft maybe", "should be true or false"),
+        ("--lr -1", "greater than or equal to 0"),
+        ("--lr 1 stray", "'stray' belongs to no flag"),
+        ("--output_dir --use_peft", "--output_dir needs a value"),
+        ("-- --interactive", "no setting"),
+        ("--dataset missing.csv", "is not a file"),
+        ("--model_name ./missing", "is not a folder"),
+        ("--output_dir /dev/null/out", "is not a folder"),
+        ("--device cuda --device mps", "--device mps is not available"),
+    ],
+)
+def test_bad_usage_gets_one_line_and_exit_2(line, message, capsys):
+    assert cli.run_command(["--model_name", "some/model", *line.split()]) == 2
+    out, err = capsys.readouterr()
+    assert not out and message in err and len(err.splitlines()) == 1
+
+
+@pytest.mark.parametrize(("line", "message"), [("trian", "no command 'trian'"), ("train", "--model_name is required")])
+def test_verbs(line, message, capsys):
+    assert cli.run_command([line]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("arguments", "code"), [(["--help"], 0), (["--num_epoch", "1"], 2), (["--lr", "x"], 2)])
+def test_help_and_mistakes_answer_without_the_heavy_libraries(arguments, code):
+    finished = python("-X", "importtime", "-m", "finetune", *arguments)
+    imported = set(re.findall(r"\| +(\w+)", finished.stderr))
+    assert finished.returncode == code
+    assert "pydantic" in imported and not imported & {"torch", "transformers", "datasets", "numpy", "wandb"}
+
+
+def test_help_lists_every_flag_under_a_heading(capsys):
+    assert cli.run_command(["train", "--lr", "1", "-h"]) == 0
+    text = capsys.readouterr().out
+    assert all(f"  --{name} " in text for name in FIELDS)
+    assert {"Model:", "Data:", "Optimisation:"} <= set(text.splitlines())
+
+
+def test_the_command_equals_the_function_and_keeps_results_and_logs_apart(settings):
+    settings |= LORA | {"logging_steps": 2}
+    finished = command(*flags(settings | {"output_dir": "2024_01"}))
+    results = finetune.main(**settings)
+    assert finished.returncode == 0, finished.stderr
+    assert [line["loss"] for line in metrics("2024_01")] == [line["loss"] for line in metrics("out")]
+    assert f"-> {results['eval_loss']:.4f}" in finished.stdout and "step 2/6" not in finished.stdout
+    assert re.findall(r"step (\d)/6  epoch \d  loss [\d.]+  [\d,]+ tokens/s  [\d:]+ left", finished.stderr) == list(
+        "1246"
+    )
+    assert "\x1b" not in finished.stderr and "Warning" not in finished.stderr
+
+
+def test_a_terminal_gets_a_bar(settings):
+    reader, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(
+        [sys.executable, "-m", "finetune", *flags(settings)], stderr=terminal, env=environment
+    ) as run:
+        os.close(terminal)
+        shown = b""
+        with os.fdopen(reader, "rb", buffering=0) as screen, pytest.raises((OSError, EOFError)):
+            while chunk := screen.read(4096):
+                shown += chunk
+            raise EOFError
+    assert run.returncode == 0
+    assert re.search(r"6/6.*━.*loss [\d.]+.*tokens/s.*left", shown.decode())
+
+
+def test_divergence_exits_1_without_a_traceback(settings, capsys):
+    assert cli.run_command(flags(settings | {"lr": 1e30, "run_validation": False})) == 1
+    assert re.search(r"error: At step \d the .* no update was made", capsys.readouterr().err)
+
+
+def test_data_cannot_steer_the_terminal(settings, capsys):
+    data = write_jsonl("[red]a.jsonl", [{"dialogue": "\x1b[2J[bold]", "summary": "b"}, {"dialogue": "a"}])
+    changes = {"dataset": data, "eval_dataset": data, "generation_samples": 1, "max_new_tokens": 2}
+    assert cli.run_command(flags(settings | changes)) == 0
+    out, err = capsys.readouterr()
+    assert r"\x1b[2J[bold]" in out and "[red]a.jsonl" in err and "\x1b" not in out + err
+
+
+def test_the_python_api_is_small():
+    assert finetune.__all__ == ["main", "prepare"]
+    assert Path(finetune.__file__).with_name("py.typed").exists()

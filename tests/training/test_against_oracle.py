@@ -1,0 +1,112 @@
+import pytest
+
+import finetune
+from finetune.model import cpu_attention, head
+from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
+from tests.support.runs import LORA, METHODS, metrics, randomise_adapter, record_gradients
+from tests.support.tiny import FAMILIES, write_jsonl
+
+BATCHERS = {
+    "padding": {},
+    "whole": {"batching_strategy": "packing", "batch_size_training": 2},
+    "concat": {"batching_strategy": "packing", "packing_style": "concat", "batch_size_training": 2},
+}
+
+
+def first_step(settings):
+    """Our loss and gradients of the first step, then the oracle's."""
+    settings = {**settings, "max_train_step": 1}
+    run = finetune.prepare(**settings)
+    randomise_adapter(run.model)
+    oracle, gradients = Oracle(settings, run), record_gradients(run)
+    run.train()
+    return metrics(settings["output_dir"])[0]["loss"], gradients[0], oracle.backward(0)["loss"], oracle.gradients()
+
+
+def assert_first_step_matches(settings):
+    loss, gradients, expected_loss, expected_gradients = first_step(settings)
+    assert loss == pytest.approx(expected_loss, abs=1e-4)
+    assert_tensors_match(gradients, expected_gradients, relative=True)
+
+
+@pytest.mark.parametrize("batcher", BATCHERS)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients(settings, tiny_model, family, method, batcher, capsys):
+    assert_first_step_matches(settings | METHODS[method] | BATCHERS[batcher] | {"model_name": tiny_model(family)})
+    assert "fast path." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("batcher", BATCHERS)
+@pytest.mark.parametrize("method", METHODS)
+def test_weights_after_two_epochs(settings, method, batcher):
+    settings |= METHODS[method] | BATCHERS[batcher] | {"weight_decay": 0.1, "gradient_clipping": True}
+    run = finetune.prepare(**settings)
+    oracle = Oracle(settings, run)
+    results = run.train()
+    assert_steps_match(metrics(settings["output_dir"]), oracle.train())
+    assert_tensors_match(trained(run.model), trained(oracle.model))
+    if batcher != "concat":  # which cuts evaluation samples too
+        assert results["eval_loss"] == pytest.approx(oracle.eval_loss(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "execution",
+    [
+        {"micro_batch_tokens": 1},
+        {"micro_batch_tokens": 400},
+        {"batch_size_training": 1, "gradient_accumulation_steps": 4},
+        {"fast_path": False},
+    ],
+    ids=str,
+)
+def test_execution_does_not_change_the_gradients(settings, execution):
+    assert_first_step_matches(settings | execution)
+
+
+@pytest.mark.parametrize("family", ["smollm", "mistral"])
+def test_recomputed_attention_and_chunked_head(settings, tiny_model, family, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "_LONGEST_KEPT", 10)
+    monkeypatch.setattr(cpu_attention, "_TILE_QUERIES", 16)
+    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 512 * 7)
+    assert_first_step_matches(settings | {"model_name": tiny_model(family)})
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    "lora", [{"target_modules": ["embed_tokens", "lm_head", "q_proj"]}, {"bias": "all"}], ids=["ends", "biases"]
+)
+def test_other_adapter_shapes(settings, tiny_model, lora):
+    lora_config = LORA["lora_config"] | lora
+    assert_first_step_matches(settings | LORA | {"model_name": tiny_model("qwen2"), "lora_config": lora_config})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("precision", "noise"), [("no", 1e-4), ("bf16", 0.1), ("fp16", 0.02)])
+def test_each_precision_stays_within_its_noise(settings, method, precision, noise, device, capsys):
+    settings |= METHODS[method] | {"mixed_precision": precision, "device": device}
+    loss, gradients, expected_loss, expected = first_step(settings)
+    assert "fast path." in capsys.readouterr().err
+    assert loss == pytest.approx(expected_loss, rel=noise / 10)
+    for name, wanted in expected.items():
+        assert (gradients[name].cpu() - wanted).norm() <= noise * wanted.norm(), name
+
+
+@pytest.mark.parametrize(
+    "split", [{"batch_size_training": 2}, {"batch_size_training": 1, "gradient_accumulation_steps": 2}]
+)
+def test_short_and_long_answers_are_weighted_by_token(settings, split):
+    rows = [{"dialogue": "A: hi", "summary": "a"}, {"dialogue": "B: hello", "summary": "a long answer " * 12}]
+    assert_first_step_matches(settings | split | {"dataset": write_jsonl("two.jsonl", rows)})
+
+
+def test_a_short_last_window_is_divided_by_its_own_tokens(settings):
+    rows = [{"dialogue": f"A: {n}", "summary": "word " * n} for n in range(1, 6)]
+    settings |= {"dataset": write_jsonl("five.jsonl", rows), "num_epochs": 1}
+    settings |= {"batch_size_training": 1, "gradient_accumulation_steps": 4}
+    run = finetune.prepare(**settings)
+    oracle = Oracle(settings, run)
+    assert len(run.train_dataloader) == 5
+    assert run.train()["steps"] == 2
+    assert_steps_match(metrics(settings["output_dir"]), oracle.train())
