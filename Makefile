@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint faults benchmark
 
 install: $(READY)
 
@@ -23,6 +23,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+faults: $(READY)
+	$(BIN)/python -m tests.checkpoints.faults --rounds 50 $(ARGS)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)

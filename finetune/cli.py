@@ -1,15 +1,19 @@
 """The command line: parse, dispatch, and turn errors into exit codes."""
 
+import functools
+import operator
+import os
 import re
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 import fire
 
 from finetune import commands
 from finetune.config.describe import help_text
-from finetune.config.names import FIELDS, full_name
+from finetune.config.names import full_name, may_stand_alone
 from finetune.errors import InputError, TrainingError
 from finetune.tracking.console import is_first_process, printable
 from finetune.tracking.summary import summary_text
@@ -18,19 +22,36 @@ _FLAG = re.compile(r"--|-[A-Za-z]")
 
 
 def entry_point() -> None:
-    sys.exit(run_command(sys.argv[1:]))
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        sys.exit(run_command(sys.argv[1:]))
+
+    from finetune.parallel.job import ending_together
+
+    with ending_together() as report_once:
+        code = run_command(sys.argv[1:], report_once)
+    if code:
+        os._exit(code)  # an orderly exit would wait for ranks that are gone
 
 
-def run_command(arguments: Sequence[str]) -> int:
+def run_command(arguments: Sequence[str], report_once: Callable[[Callable[[], int]], int] = operator.call) -> int:
     try:
         _dispatch(list(arguments))
-    except (InputError, TrainingError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        return report_once(functools.partial(_report, error))
     return 0
+
+
+def _report(error: BaseException) -> int:
+    """Show a failure, and return its exit code."""
+    if isinstance(error, InputError | TrainingError):
+        message = f"error: {error}"
+    elif isinstance(error, KeyboardInterrupt):
+        message = str(error) or "Interrupted."
+    else:
+        rank = f"Rank {os.environ['RANK']} failed:\n" if "RANK" in os.environ else ""
+        message = rank + "".join(traceback.format_exception(error)).rstrip()
+    print(printable(message), file=sys.stderr, flush=True)
+    return 2 if isinstance(error, InputError) else 1
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -65,7 +86,7 @@ def _joined_flags(arguments: list[str]) -> list[str]:
         if not equals:
             if arguments and not _FLAG.match(arguments[0]):
                 value = arguments.pop(0)
-            elif name == "mixed_precision" or (name in FIELDS and FIELDS[name].annotation is bool):
+            elif may_stand_alone(name):
                 value = "true"
             else:
                 raise InputError(f"--{name} needs a value, as in --{name} VALUE.")

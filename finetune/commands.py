@@ -21,8 +21,8 @@ def main(**settings: Any) -> dict[str, Any]:
 
 def prepare(**settings: Any) -> "Run":
     """Build everything that `main` would, train nothing and write nothing. Call `train()` on the result."""
-    checked = load_settings(settings)
     start_logging()
+    checked = load_settings(settings)
     check_paths(checked)
     folder = RunFolder(checked)
     folder.check()

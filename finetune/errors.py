@@ -9,6 +9,10 @@ class TrainingError(RuntimeError):
     """A run that cannot go on, such as one whose loss is NaN. The command exits with 1."""
 
 
+class Stopped(KeyboardInterrupt):
+    """Training was asked to stop, and did so after saving a checkpoint. The command exits with 1."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception, to quote inside a message of ours."""
     lines = str(error).strip().splitlines()

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
 
-pytest.register_assert_rewrite("tests.support.oracle", "tests.support.runs")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.support.ranks", "tests.support.runs")
 
 
 def pytest_collection_modifyitems(items):

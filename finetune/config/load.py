@@ -1,15 +1,22 @@
-"""From what the user gave to checked settings: defaults, then the config file, then flags or keywords."""
+"""From what the user gave to checked settings: defaults, accelerate, the config, DeepSpeed's, then the flags."""
 
+import logging
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from finetune.config.accelerate_env import accelerate_settings
+from finetune.config.command_line import as_flags
+from finetune.config.deepspeed import deepspeed_settings
 from finetune.config.names import full_name
 from finetune.config.schema import AutomaticSettings, Settings
 from finetune.config.yaml_file import read_config
 from finetune.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def load_settings(given: Mapping[str, Any]) -> Settings:
@@ -22,7 +29,12 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
             values = dict(_by_full_name(from_file))
         except InputError as error:
             raise InputError(f"In {config}: {error}") from None
-    values.update(_by_full_name(overrides))
+    flags = dict(_by_full_name(overrides))
+    if zero_config := (values | flags).get("deepspeed"):
+        translated = deepspeed_settings(str(zero_config), int(os.environ.get("WORLD_SIZE", "1")))
+        values |= _announced(f"DeepSpeed itself does not run; {zero_config} is translated to", translated, flags)
+    values |= flags
+    values |= _announced("From accelerate:", accelerate_settings(os.environ), values)
 
     nested: dict[str, Any] = {}
     for name, value in values.items():
@@ -54,6 +66,24 @@ def notices(settings: Settings) -> Iterator[str]:
     for name, (in_effect, needed) in needs.items():
         if name in settings.model_fields_set and not in_effect:
             yield f"--{name} has no effect without {needed}."
+    fsdp = settings.fsdp_config
+    for name in sorted(fsdp.model_fields_set - {"pure_bf16"}):
+        if not settings.enable_fsdp:
+            yield f"--fsdp_config.{name} has no effect without --enable_fsdp."
+        elif name.endswith("group_size") and fsdp.strategy != "HYBRID_SHARD":
+            yield f"--fsdp_config.{name} has no effect without the strategy HYBRID_SHARD."
+        elif name == "pin_memory" and not fsdp.fsdp_cpu_offload:
+            yield "--fsdp_config.pin_memory has no effect without --fsdp_config.fsdp_cpu_offload."
+
+
+def _announced(origin: str, translated: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of another tool's settings that ours do not override."""
+    overridden = {*stronger, *(["mixed_precision"] if "use_fp16" in stronger else [])}
+    applied = {name: value for name, value in translated.items() if name not in overridden}
+    if translated:
+        left = [name for name in translated if name in overridden]
+        log.info(f"{origin} {as_flags(applied) or 'nothing'}" + f" (overridden: {', '.join(left)})" * bool(left))
+    return applied
 
 
 def _by_full_name(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """The names that a setting answers to: `lr` and `train_config.lr`; `lora_config.r` and `r`."""
 
 import difflib
+from typing import get_args
 
 from pydantic.fields import FieldInfo
 
@@ -13,14 +14,15 @@ FIELDS: dict[str, FieldInfo] = {name: field for name, field in Settings.model_fi
     f"{group}.{name}": field for group, section in GROUPS.items() for name, field in section.model_fields.items()
 }
 
+_ALIASES = {f"fsdp_config.{name}": name for name in ("mixed_precision", "use_fp16", "checkpoint_type")}
+
 # Told apart from typing mistakes, so that nobody is sent to a flag with a similar name and another meaning.
 _UNSUPPORTED_COOKBOOK_NAMES = frozenset(
     """
-    enable_fsdp low_cpu_fsdp fsdp_config sharding_strategy hsdp sharding_group_size replica_group_size checkpoint_type
-    fsdp_activation_checkpointing fsdp_cpu_offload pure_bf16 optimizer save_optimizer dist_checkpoint_root_folder
-    dist_checkpoint_folder from_peft_checkpoint freeze_layers num_freeze_layers freeze_LLM_only quantization
-    quantization_config llama_adapter_config use_wandb wandb_config save_metrics flop_counter flop_counter_start
-    use_profiler profiler_dir alpaca_dataset grammar_dataset custom_dataset
+    optimizer fsdp_config.optimizer dist_checkpoint_root_folder dist_checkpoint_folder from_peft_checkpoint
+    freeze_layers num_freeze_layers freeze_LLM_only quantization quantization_config llama_adapter_config use_wandb
+    wandb_config save_metrics flop_counter flop_counter_start use_profiler profiler_dir alpaca_dataset grammar_dataset
+    custom_dataset
     """.split()  # noqa: SIM905
 )
 
@@ -28,6 +30,7 @@ _UNSUPPORTED_COOKBOOK_NAMES = frozenset(
 def full_name(typed: str) -> str:
     """The key in `FIELDS` that a typed name means."""
     name = typed.replace("-", "_").removeprefix(f"{TOP_LEVEL_GROUP}.")
+    name = _ALIASES.get(name, name)
     if name in FIELDS:
         return name
     for group in GROUPS:
@@ -36,9 +39,15 @@ def full_name(typed: str) -> str:
     if name in GROUPS:
         example = next(iter(GROUPS[name].model_fields))
         raise InputError(f"--{name} is a group of settings. Name one of them, as in --{name}.{example}.")
-    if name.partition(".")[0] in _UNSUPPORTED_COOKBOOK_NAMES:
+    if {name, name.partition(".")[0]} & _UNSUPPORTED_COOKBOOK_NAMES:
         raise InputError(f"--{name} is a llama-cookbook flag that this version does not support. Leave it out.")
     raise InputError(f"There is no setting --{typed}. {_suggestion(name)}")
+
+
+def may_stand_alone(name: str) -> bool:
+    """Whether the flag, without a value, means true."""
+    declared = FIELDS[name].annotation if name in FIELDS else None
+    return declared is bool or "true" in get_args(declared) or name == "mixed_precision"
 
 
 def _suggestion(name: str) -> str:

@@ -26,6 +26,13 @@ def check_paths(settings: Settings) -> None:
             raise InputError(
                 f"--{flag} {name} is not a folder.{_nearest(name)} Give a model's folder, or a Hub id (owner/name)."
             )
+    resumed = None if settings.resume_from_checkpoint == "auto" else settings.resume_from_checkpoint
+    for flag, name in {
+        "resume_from_checkpoint": resumed,
+        "fsdp_config.dcp_path": settings.fsdp_config.dcp_path,
+    }.items():
+        if name is not None and not Path(name).expanduser().is_dir():
+            raise InputError(f"--{flag} {name} is not a folder.{_nearest(name)} Give a checkpoint's folder.")
 
 
 def _nearest(typed: str, names: tuple[str, ...] = ()) -> str:

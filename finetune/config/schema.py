@@ -18,6 +18,19 @@ def _precision_name(value: Any) -> Any:
     return {"true": "auto", "false": "no"}.get(spelled, spelled)
 
 
+def _switch_name(value: Any) -> Any:
+    spelled = str(value).lower()
+    return {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}.get(spelled, spelled)
+
+
+def _enum_member(value: Any) -> Any:
+    """llama-cookbook's users write `ShardingStrategy.FULL_SHARD`, or pass that object."""
+    return str(value).rpartition(".")[2].upper()
+
+
+Switch = Annotated[Literal["auto", "true", "false"], BeforeValidator(_switch_name)]
+Strategy = Annotated[Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"], BeforeValidator(_enum_member)]
+CheckpointType = Annotated[Literal["SHARDED_STATE_DICT", "FULL_STATE_DICT"], BeforeValidator(_enum_member)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_split_commas), Field(min_length=1)]
 MixedPrecision = Annotated[Literal["auto", "bf16", "fp16", "no"], BeforeValidator(_precision_name)]
@@ -113,8 +126,27 @@ class OutputSettings(Section):
 
     output_dir: Text | None = Field(None, description="The run's folder. Without it: a new folder under runs/")
     overwrite_output_dir: bool = Field(False, description="Replace the run that output_dir holds")
-    save_model: bool = Field(True, description="Save the final model or adapter")
+    save_model: bool = Field(True, description="Save the final model or adapter, and a checkpoint after each epoch")
     logging_steps: int = Field(10, ge=1, description="Optimizer steps between log lines, when not on a terminal")
+
+
+class CheckpointSettings(Section):
+    """Checkpoints"""
+
+    save_steps: int = Field(0, ge=0, description="Also save a checkpoint every this many optimizer steps")
+    keep_checkpoints: int = Field(
+        0, ge=0, description="How many to keep, the newest and the best among them; 0 keeps all"
+    )
+    resume_from_checkpoint: Text | None = Field(
+        None, description="A checkpoint, a run's folder, or auto: the newest in output_dir, else a fresh start"
+    )
+
+
+class DistributedSettings(Section):
+    """Several processes"""
+
+    enable_fsdp: bool = Field(False, description="Shard the model over the processes, instead of replicating it")
+    deepspeed: Text | None = Field(None, description="A DeepSpeed JSON config, to translate into these settings")
 
 
 class ExecutionSettings(Section):
@@ -132,6 +164,9 @@ class ExecutionSettings(Section):
     micro_batch_tokens: int = Field(
         0, ge=0, description="Tokens that go through the model at once; 0 chooses. Affects memory, not the result"
     )
+    activation_checkpointing: Switch = Field(
+        "auto", description="Recompute each layer in the backward pass, to save memory. auto: only with FSDP"
+    )
 
 
 class AutomaticSettings(Section):
@@ -140,6 +175,11 @@ class AutomaticSettings(Section):
     num_workers_dataloader: int = Field(1, ge=0, description="Data is tokenized once, before training")
     use_fast_kernels: bool = Field(False, description="The fast path is on by default")
     one_gpu: bool = Field(False, description="Each process uses one device")
+    low_cpu_fsdp: bool = Field(False, description="With FSDP, each process reads only its own slices")
+    save_optimizer: bool = Field(False, description="Every checkpoint holds the optimizer")
+    checkpoint_type: CheckpointType = Field(
+        "SHARDED_STATE_DICT", description="Checkpoints are sharded, and the final model is whole"
+    )
 
 
 class LoraSettings(Section):
@@ -152,6 +192,37 @@ class LoraSettings(Section):
     bias: Literal["none", "all", "lora_only"] = Field("none", description="Which of the model's biases to train too")
     task_type: Literal["CAUSAL_LM"] = Field("CAUSAL_LM", description="peft's task type")
     inference_mode: bool = Field(False, description="peft's switch to freeze the adapter; it must stay false")
+
+
+class FsdpSettings(Section):
+    """FSDP, with --enable_fsdp"""
+
+    sharding_strategy: Strategy = Field(
+        "FULL_SHARD", description="SHARD_GRAD_OP keeps weights gathered until backward. HYBRID_SHARD shards in groups"
+    )
+    hsdp: bool = Field(False, description="The same as HYBRID_SHARD")
+    sharding_group_size: int = Field(
+        0, ge=0, description="Processes that share one copy; 0 derives it, or takes a node"
+    )
+    replica_group_size: int = Field(0, ge=0, description="Copies of the model; 0 derives it")
+    reshard_after_forward: Switch = Field(
+        "auto", description="Free a layer's gathered weights until backward. auto follows the strategy"
+    )
+    fsdp_activation_checkpointing: bool = Field(True, description="What --activation_checkpointing auto means")
+    fsdp_cpu_offload: bool = Field(False, description="Keep weights, gradients and optimizer state in host memory")
+    pin_memory: bool = Field(True, description="Pin that memory, where there is a GPU")
+    pure_bf16: bool = Field(False, description="The same as --model_dtype bf16, with or without FSDP")
+    dcp_path: Text | None = Field(None, description="Take the starting weights from this DCP folder")
+
+    @property
+    def strategy(self) -> str:
+        return "HYBRID_SHARD" if self.hsdp else self.sharding_strategy
+
+    @property
+    def reshards(self) -> bool:
+        if self.reshard_after_forward == "auto":
+            return self.sharding_strategy != "SHARD_GRAD_OP"
+        return self.reshard_after_forward == "true"
 
 
 class SamsumSettings(Section):
@@ -168,15 +239,23 @@ SECTIONS: tuple[type[Section], ...] = (
     OptimisationSettings,
     EvaluationSettings,
     OutputSettings,
+    CheckpointSettings,
+    DistributedSettings,
     ExecutionSettings,
     AutomaticSettings,
 )
-GROUPS: dict[str, type[Section]] = {"lora_config": LoraSettings, "samsum_dataset": SamsumSettings}
+GROUPS: dict[str, type[Section]] = {
+    "lora_config": LoraSettings,
+    "fsdp_config": FsdpSettings,
+    "samsum_dataset": SamsumSettings,
+}
 
 
 class Settings(
     AutomaticSettings,
     ExecutionSettings,
+    DistributedSettings,
+    CheckpointSettings,
     OutputSettings,
     EvaluationSettings,
     OptimisationSettings,
@@ -186,19 +265,33 @@ class Settings(
     """Everything that a run is told."""
 
     lora_config: LoraSettings = Field(default_factory=LoraSettings)
+    fsdp_config: FsdpSettings = Field(default_factory=FsdpSettings)
     samsum_dataset: SamsumSettings = Field(default_factory=SamsumSettings)
 
     @property
     def requested_precision(self) -> str:
         return "fp16" if self.use_fp16 else self.mixed_precision
 
+    @property
+    def weights_dtype(self) -> str:
+        return "bf16" if self.fsdp_config.pure_bf16 else self.model_dtype
+
+    @property
+    def checkpoints_activations(self) -> bool:
+        if self.activation_checkpointing == "auto":
+            return self.enable_fsdp and self.fsdp_config.fsdp_activation_checkpointing
+        return self.activation_checkpointing == "true"
+
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         if self.use_fp16 and self.mixed_precision in ("bf16", "no"):
             raise ValueError(f"--use_fp16 contradicts --mixed_precision {self.mixed_precision}. Give one of them.")
-        if {self.model_dtype, self.requested_precision} == {"bf16", "fp16"}:
+        if self.model_dtype not in ("auto", self.weights_dtype):
+            raise ValueError(f"--pure_bf16 contradicts --model_dtype {self.model_dtype}. Give one of them.")
+        if {self.weights_dtype, self.requested_precision} == {"bf16", "fp16"}:
             raise ValueError(
-                f"{self.model_dtype} weights cannot be computed in {self.requested_precision}. Leave out --model_dtype."
+                f"{self.weights_dtype} weights cannot be computed in {self.requested_precision}. "
+                "Leave out --model_dtype and --pure_bf16."
             )
         if self.model_dtype == "fp16" and not self.use_peft:
             raise ValueError(
@@ -211,4 +304,12 @@ class Settings(
                 "--generation_samples answers evaluation rows, and --run_validation false leaves none. "
                 "Set --generation_samples 0, or turn validation on."
             )
+        if self.resume_from_checkpoint == "auto" and not self.output_dir:
+            raise ValueError("--resume_from_checkpoint auto looks in --output_dir. Give that too.")
+        if self.fsdp_config.dcp_path and not self.enable_fsdp:
+            raise ValueError(
+                "--fsdp_config.dcp_path is read in shards. Add --enable_fsdp, which works in one process too."
+            )
+        if self.fsdp_config.hsdp and self.fsdp_config.sharding_strategy == "NO_SHARD":
+            raise ValueError("--fsdp_config.hsdp contradicts the strategy NO_SHARD. Give one of them.")
         return self

@@ -33,7 +33,9 @@ class BatchLoader:
         self._epoch = 0
 
     def __len__(self) -> int:
-        return self._batches_for(self.schedule.rows_per_epoch)
+        rows_per_step = self.schedule.batching.rows_per_step
+        full_steps, rest = divmod(self.schedule.rows_per_epoch, rows_per_step)
+        return full_steps * self._batches_for(rows_per_step) + self._batches_for(rest)
 
     def __iter__(self) -> Iterator[Batch]:
         steps = self.schedule.steps_per_epoch

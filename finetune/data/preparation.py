@@ -59,10 +59,9 @@ def load_splits(settings: Settings, encoder: Encoder) -> Splits:
 
 
 def build_loaders(
-    splits: Splits, settings: Settings, pad_token_id: int, rank: int, ranks: int
+    splits: Splits, settings: Settings, rows_per_step: int, pad_token_id: int, rank: int, ranks: int
 ) -> tuple[BatchLoader, BatchLoader | None]:
-    def build(name: str, samples: Samples, batch_size: int, accumulation: int, seed: int | None) -> BatchLoader:
-        rows_per_step = batch_size * accumulation * ranks
+    def build(name: str, samples: Samples, batch_size: int, rows_per_step: int, seed: int | None) -> BatchLoader:
         batching = Batching(_style(settings), settings.context_length, rows_per_step, settings.drop_last, seed)
         schedule = Schedule(samples.lengths, batching)
         if not schedule.steps_per_epoch:
@@ -73,11 +72,10 @@ def build_loaders(
         _log_schedule(name, samples, schedule)
         return BatchLoader(samples, schedule, batch_size, pad_token_id, rank, ranks)
 
-    accumulation = settings.gradient_accumulation_steps
-    train = build("Training", splits.train, settings.batch_size_training, accumulation, settings.seed)
+    train = build("Training", splits.train, settings.batch_size_training, rows_per_step, settings.seed)
     if splits.evaluation is None:
         return train, None
-    return train, build("Evaluation", splits.evaluation, settings.val_batch_size, 1, None)
+    return train, build("Evaluation", splits.evaluation, settings.val_batch_size, settings.val_batch_size * ranks, None)
 
 
 def _style(settings: Settings) -> Literal["padding", "whole", "concat"]:

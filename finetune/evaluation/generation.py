@@ -39,7 +39,7 @@ class Generator:
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
         self.model.eval()
         with torch.no_grad(), self.precision.autocast(self.device), quiet_transformers():
-            generated = self.model.generate(
+            generated = self.model.generate(  # type: ignore[operator]
                 input_ids=input_ids,
                 attention_mask=mask,
                 max_new_tokens=max_new_tokens,

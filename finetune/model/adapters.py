@@ -1,5 +1,7 @@
 """Adding a LoRA adapter."""
 
+import hashlib
+import math
 from typing import cast
 
 import torch
@@ -10,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune.config.schema import Settings
 from finetune.errors import InputError
+from finetune.weights.sources import assign
 
 
 def check_targets(settings: Settings, config: PretrainedConfig) -> None:
@@ -44,3 +47,17 @@ def add_lora(model: PreTrainedModel, settings: Settings) -> PeftModel:
         if parameter.requires_grad:  # peft upcasts the adapter, but not the biases that train with it
             parameter.data = parameter.data.float()
     return adapted
+
+
+def initialise_lora(model: nn.Module, seed: int) -> None:
+    """peft's distributions, drawn whole and from each tensor's name, so that every layout starts alike."""
+    for name, parameter in model.named_parameters():
+        if kind := next((part for part in name.split(".") if part.startswith("lora_")), None):
+            digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+            whole = torch.zeros(parameter.shape)
+            if kind == "lora_A":
+                nn.init.kaiming_uniform_(whole, a=math.sqrt(5), generator=generator)
+            elif kind == "lora_embedding_B":
+                whole.normal_(generator=generator)
+            assign(parameter, whole)

@@ -1,6 +1,5 @@
 """Attention that stays inside each sample of a flat batch, behind transformers' `AttentionInterface`."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,12 +15,15 @@ ATTENTION_NAME = "finetune_per_sample"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
-@dataclass
 class SampleLayout:
-    """The lengths of the samples in a flat batch. Passed to the model as the keyword `sample_layout`."""
+    """The lengths of the samples in a flat batch. Passed to the model as the keyword `sample_layout`.
 
-    lengths: tuple[int, ...]
-    tiles_by_window: dict[int | None, list[Tile]] = field(default_factory=dict)
+    Not a dataclass, which FSDP would copy for each layer.
+    """
+
+    def __init__(self, lengths: tuple[int, ...]) -> None:
+        self.lengths = lengths
+        self.tiles_by_window: dict[int | None, list[Tile]] = {}
 
     def tiles(self, window: int | None) -> list[Tile]:
         if window not in self.tiles_by_window:

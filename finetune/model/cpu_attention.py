@@ -42,7 +42,7 @@ def cpu_attention(
 ) -> torch.Tensor:
     """Takes [heads, tokens, head size], and returns [tokens, heads, head size]."""
     with torch.autocast("cpu", enabled=False):
-        output: torch.Tensor = _TiledAttention.apply(query, key, value, tiles, scale)
+        output: torch.Tensor = _TiledAttention.apply(query, key, value, tiles, scale)  # type: ignore[no-untyped-call]
     return output
 
 

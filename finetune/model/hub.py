@@ -32,10 +32,10 @@ def loading(part: str, name: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # the Hub client, tokenizers and safetensors each raise types of their own
-        raise InputError(f"Cannot load the {part} of {name}: {_explanation(error, name)}") from error
+        raise InputError(f"Cannot load the {part} of {name}: {_explanation(error, part, name)}") from error
 
 
-def _explanation(error: BaseException, name: str) -> str:
+def _explanation(error: BaseException, part: str, name: str) -> str:
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
@@ -45,6 +45,8 @@ def _explanation(error: BaseException, name: str) -> str:
 
     if "trust_remote_code" in str(error):
         return "it needs to run Python code that comes with it. If you trust that code, add --trust_remote_code."
+    if Path(name).is_dir() and part == "tokenizer" and not list(Path(name).glob("tokenizer*")):
+        return "the folder has no tokenizer files. Say where they are with --tokenizer_name."
     if Path(name).is_dir():
         return f"{first_line(error)}\nThe folder should hold all that save_pretrained writes, undamaged."
     if caused_by(hub.GatedRepoError):

@@ -1,7 +1,9 @@
 """Loading a model's config, tokenizer and weights."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -13,16 +15,18 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils.hub import cached_file
 
 from finetune.config.schema import Settings
 from finetune.errors import InputError
 from finetune.model.hub import loading, quiet_transformers
+from finetune.weights.sources import assign, sampled_digest, weight_files
 
 log = logging.getLogger(__name__)
 
 
 def load_config(settings: Settings) -> PretrainedConfig:
-    name = _location(settings.model_name)
+    name = model_location(settings)
     if Path(name, "adapter_config.json").is_file():
         raise InputError(f"{name} holds an adapter, not a whole model. Give its base model as --model_name.")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
@@ -55,35 +59,78 @@ def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
 
 
 def load_model(settings: Settings, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    name = _location(settings.model_name)
+    name = model_location(settings)
     with loading("weights", name):
-        model: PreTrainedModel
-        model, found = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, output_loading_info=True
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
-    if missing := sorted(found["missing_keys"]):
-        raise InputError(
-            f"The files of {name} lack {len(missing)} of its weights, such as {missing[0]}, which would start random. "
-            "Download or save the model again."
-        )
-    if unused := sorted(found["unexpected_keys"]):
-        log.warning(f"{len(unused)} weights in the files of {name} are not part of the model, such as {unused[0]}.")
+    model: PreTrainedModel = loaded[0]
+    found = loaded[1]
+    misshapen = [key for key, *_ in found["mismatched_keys"]]
+    check_coverage(name, found["missing_keys"], misshapen, found["unexpected_keys"])
     return model
 
 
-def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Make the model know all the tokenizer's tokens, and stop at its end token. True if the embeddings grew."""
+def check_coverage(origin: str, missing: Collection[str], misshapen: Collection[str], unused: Collection[str]) -> None:
+    """A weight that no file fills would start random, and nothing else would show it."""
+    if misshapen:
+        raise InputError(
+            f"{len(misshapen)} weights in {origin}, such as {min(misshapen)}, do not have the shape that the config "
+            "gives them. Use the config.json that was saved with them."
+        )
+    if missing:
+        raise InputError(
+            f"The files of {origin} lack {len(missing)} of its weights, such as {min(missing)}. "
+            "Download or save the model again."
+        )
+    if unused:
+        log.warning(f"{len(unused)} weights in the files of {origin} are not part of the model, such as {min(unused)}.")
+
+
+def model_files(settings: Settings) -> list[Path]:
+    name = model_location(settings)
+    with loading("weights", name):
+        return weight_files(name)
+
+
+def model_fingerprint(settings: Settings) -> str:
+    """Changes with the starting weights or the config, and not with where they are stored."""
+    dcp_path, name = settings.fsdp_config.dcp_path, model_location(settings)
+    files = sorted(Path(dcp_path).expanduser().glob("*.distcp")) if dcp_path else model_files(settings)
+    with loading("weights", name):
+        return sampled_digest([Path(str(cached_file(name, "config.json"))), *files])
+
+
+def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Make the model know all the tokenizer's tokens, and stop at its end token."""
     stops = model.generation_config.eos_token_id
     stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
     if tokenizer.eos_token_id not in stops:
         model.generation_config.eos_token_id = [*stops, tokenizer.eos_token_id]
     rows = model.config.vocab_size
     if len(tokenizer) <= rows:
-        return False
+        return
     log.warning(f"The tokenizer has {len(tokenizer):,} tokens and the model {rows:,}, so the embeddings grow.")
     with quiet_transformers():
-        model.resize_token_embeddings(len(tokenizer))
-    return True
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for parameter in end.parameters():
+            assign(parameter, grown(parameter.detach()[:rows], len(parameter)))
+
+
+def grown(known: torch.Tensor, rows: int) -> torch.Tensor:
+    """New tokens start as the mean of the known ones, which hardly moves the model's predictions."""
+    mean = known.mean(0, dtype=torch.float32).to(known.dtype)
+    return torch.cat([known, mean.expand(rows - len(known), *mean.shape)])
+
+
+def model_location(settings: Settings) -> str:
+    return _location(settings.model_name)
 
 
 def _location(name: str) -> str:

@@ -25,7 +25,7 @@ class Precision:
 
 
 def choose_precision(settings: Settings, device: torch.device) -> Precision:
-    requested, stored = settings.requested_precision, _DTYPES.get(settings.model_dtype)
+    requested, stored = settings.requested_precision, _DTYPES.get(settings.weights_dtype)
     if requested in _DTYPES:
         compute = _DTYPES[requested]
     elif stored in (torch.bfloat16, torch.float16):
@@ -42,6 +42,6 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -103,8 +103,9 @@ class FastScorer(Scorer):
 
 
 def _set_attention(transformer: PreTrainedModel, name: str) -> None:
+    # On the decoder, which shares the config: FSDP gives the root a class that transformers does not know.
     with quiet_transformers():
-        transformer.set_attn_implementation(name)
+        transformer.base_model.set_attn_implementation(name)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """This process's device, and its place among the processes of a job."""
 
 import atexit
+import functools
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from finetune.errors import InputError
+from finetune.errors import InputError, TrainingError
+from finetune.parallel.job import job_store
 
 T = TypeVar("T")
 
@@ -19,6 +22,7 @@ class World:
     rank: int
     size: int
     device: torch.device
+    group: dist.ProcessGroup | None = None  # None is the default group
 
     @property
     def is_main(self) -> bool:
@@ -29,40 +33,94 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.group)
         return values
+
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result of an action. If it fails on one rank with an error of ours, all raise that error."""
+        try:
+            outcome: T | InputError | TrainingError = action()
+        except (InputError, TrainingError) as error:
+            outcome = error
+        results = []
+        for rank, result in enumerate(self.gather(outcome)):
+            if isinstance(result, InputError | TrainingError):
+                raise outcome if rank == self.rank else result  # type: ignore[misc]
+            results.append(result)
+        return results
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run an action on the first rank alone, and give every rank its result."""
-        results = self.gather([action()] if self.is_main else [])
-        return results[0][0]
+        return self.on_each(lambda: [action()] if self.is_main else [])[0][0]
+
+    def once_per_node(self, action: Callable[[], T]) -> T:
+        """Run an action on the first rank of each node, which hands the result to the node's other ranks."""
+        if self.size == 1:
+            return action()
+        nodes = self.gather((os.environ.get("GROUP_RANK"), socket.gethostname()))
+        leader = nodes.index(nodes[self.rank])
+        group = _host_group("nodes")
+        result: list[Any] = [None]
+        self.on_each(lambda: result.insert(0, action()) if self.rank == leader else None)
+        if self.rank != leader:
+            dist.recv_object_list(result, leader, group)
+        for rank in range(self.size):
+            if self.rank == leader != rank and nodes[rank] == nodes[leader]:
+                dist.send_object_list(result[:1], rank, group)
+        shared: T = result[0]
+        return shared
+
+    def for_background(self) -> "World":
+        """The same ranks on a group of their own, since one group's collectives cannot come from two threads."""
+        return World(self.rank, self.size, self.device, _host_group("background") if self.size > 1 else None)
 
 
-def join_world(requested_device: str) -> World:
+def join_world(requested_device: str, needs_group: bool) -> World:
     """Pick the device, and join the job if a launcher started one."""
-    device = _device(requested_device)
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if os.environ.get("FORK_LAUNCHED"):
+        torch.set_num_threads(1)  # after a fork, OpenMP would wait for the parent's threads
+    device = _device(requested_device, collectives=launched > 1 or needs_group)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        if launched == 1 and not needs_group:
             return World(0, 1, device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=job_store() if launched > 1 else dist.HashStore(),
+            rank=int(os.environ.get("RANK", "0")),
+            world_size=launched,
+        )
         atexit.register(_leave)
+    if dist.get_world_size() < launched:
+        raise InputError(
+            "These processes were forked from one that had already trained with FSDP. Restart it, then launch."
+        )
     return World(dist.get_rank(), dist.get_world_size(), device)
 
 
+@functools.cache
+def _host_group(purpose: str) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = dist.new_group(backend="gloo", group_desc=purpose)
+    return group
+
+
 def _leave() -> None:
+    _host_group.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _device(requested: str) -> torch.device:
-    alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
-    # MPS has no collectives.
-    usable = {"cuda": torch.cuda.is_available(), "mps": alone and torch.backends.mps.is_available(), "cpu": True}
+def _device(requested: str, collectives: bool) -> torch.device:
+    usable = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and not collectives,
+        "cpu": True,
+    }
     kind = next(kind for kind in usable if usable[kind]) if requested == "auto" else requested
     if not usable[kind]:
-        raise InputError(f"--device {kind} is not available to torch {torch.__version__} here. Leave out --device.")
+        raise InputError(f"--device {kind} is not available to this run (torch {torch.__version__}). Leave it out.")
     if kind != "cuda":
         return torch.device(kind)
     index = int(os.environ.get("LOCAL_RANK", "0"))

@@ -12,22 +12,37 @@ from finetune.data.encoding import Encoder
 from finetune.data.preparation import Splits
 from finetune.model.precision import Precision
 from finetune.model.scorers import Scorer
+from finetune.parallel.layout import Layout
 from finetune.parallel.world import World
+from finetune.training.loop import Cadence
 
 _LIBRARIES = ("finetune-llama", "torch", "transformers", "tokenizers", "peft", "datasets", "numpy")
 
 
-def describe_run(
-    settings: Settings, splits: Splits, encoder: Encoder, precision: Precision, scorer: Scorer, world: World
+def describe_inputs(
+    settings: Settings, splits: Splits, encoder: Encoder, model_fingerprint: str, cadence: Cadence, rows_per_step: int
 ) -> dict[str, Any]:
-    parameters = list(scorer.model.parameters())
-    on_cuda = world.device.type == "cuda"
+    """The part that decides the result."""
     return {
         "settings": settings.model_dump(mode="json"),
         "data": {**splits.describe(), "prompt_format": asdict(encoder.prompt_format)},
+        "model": {"fingerprint": model_fingerprint},
+        "plan": {
+            "steps": cadence.total_steps,
+            "steps_per_epoch": cadence.steps_per_epoch,
+            "rows_per_step": rows_per_step,
+        },
+    }
+
+
+def describe_execution(layout: Layout, precision: Precision, scorer: Scorer, world: World) -> dict[str, Any]:
+    parameters = list(scorer.model.parameters())
+    on_cuda = world.device.type == "cuda"
+    return {
         "execution": {
             "device": world.device.type,
             "processes": world.size,
+            "layout": layout.name,
             **precision.describe(),
             "path": scorer.name,
             "micro_batch_tokens": scorer.token_budget,

@@ -1,11 +1,14 @@
 """A run's folder: whether it may be used, and the records in it."""
 
-import itertools
 import json
+import logging
 import os
+import re
+import secrets
 import shutil
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -14,8 +17,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from finetune.config.schema import Settings
-from finetune.errors import InputError
-from finetune.tracking.records import Record
+from finetune.errors import InputError, TrainingError
+from finetune.tracking.durable import remove_folder, write_durably
+from finetune.tracking.records import History, Record
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -37,14 +43,37 @@ _RUN_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "additional_chat_templates",
+    "checkpoint-*.superseded",
 )
+_LEFT_BY_A_KILL = (".checkpoint-*.partial", ".saving-*")
+_CHECKPOINT_NAME = re.compile(r"checkpoint-([1-9][0-9]*)")
+_SECONDS_FOR_SHARED_STORAGE = 60
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"checkpoint-{step}"
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    named = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in folder.glob("checkpoint-*"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match and path.is_dir()))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Also true of one that is renamed, or damaged."""
+    return (path / "checkpoint.json").exists() or bool(
+        _CHECKPOINT_NAME.fullmatch(path.name) and not (path / "run.json").exists()
+    )
 
 
 class RunFolder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._started = False
-        self.path = Path(settings.output_dir).expanduser() if settings.output_dir else _new_path(settings.model_name)
+        resumed = _resumed_folder(settings)
+        self.path = Path(settings.output_dir).expanduser() if settings.output_dir else resumed or _new_path(settings)
+        # Whether what the folder holds is this run's own past.
+        self.continues = resumed is not None and resumed.resolve() == self.path.resolve()
 
     def check(self) -> None:
         """Refuse a folder that cannot be written, or not without losing something."""
@@ -52,24 +81,32 @@ class RunFolder:
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             problem = "is not writable" if existing.is_dir() else "is not a folder"
             raise InputError(f"Cannot write to {self.path}: {existing} {problem}. Choose another --output_dir.")
-        settings = self._settings
+        settings, taken = self._settings, self._run_files()
         inputs = {
             "model_name": settings.model_name,
             "tokenizer_name": settings.tokenizer_name,
+            "fsdp_config.dcp_path": settings.fsdp_config.dcp_path,
         }
+        replaced = {path.resolve() for path in (self.path, *taken) if path.exists()}
         for flag, name in inputs.items():
-            if name and self.path.exists() and Path(name).expanduser().resolve() == self.path.resolve():
-                raise InputError(f"--output_dir is the folder of --{flag}, which would be lost. Choose another.")
-        taken = self._run_files()
-        if taken and not settings.overwrite_output_dir:
+            if name and Path(name).expanduser().resolve() in replaced:
+                raise InputError(f"--output_dir holds the files of --{flag}, which would be lost. Choose another.")
+        if taken and not (self.continues or settings.overwrite_output_dir):
+            resume = "add --resume_from_checkpoint auto to continue it, " * (not settings.resume_from_checkpoint)
             raise InputError(
                 f"{self.path} already holds a run or a model ({taken[0].name}). "
-                "Choose another --output_dir, or add --overwrite_output_dir to replace it."
+                f"Choose another --output_dir, {resume}or add --overwrite_output_dir to replace it."
             )
 
+    def earlier_run(self) -> dict[str, Any]:
+        """The content of run.json, if there is one."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self.path / "run.json").read_bytes()))
+        return {}
+
     @contextmanager
-    def claimed(self, description: Mapping[str, Any]) -> Iterator[None]:
-        """Hold the folder against other runs. The first time, clear it and write run.json."""
+    def claimed(self, description: Mapping[str, Any], history: History) -> Iterator[None]:
+        """Hold the folder against other runs, and bring it to the point that `history` has reached."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
@@ -78,28 +115,80 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from error
         with lock:
-            if not self._started:
-                self.check()
-                for stale in self._run_files():
-                    shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            self.check()
+            with self._writing():
+                for leftover in [path for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)]:
+                    shutil.rmtree(leftover)
+                if self.continues:
+                    self._set_aside_checkpoints(after=history.steps_done)
+                else:
+                    for stale in self._run_files():
+                        remove_folder(stale) if stale.is_dir() else stale.unlink()
                 self.write_json("run.json", {"format_version": FORMAT_VERSION, **description})
-                self._started = True
+                write_durably(self.path / "metrics.jsonl", "".join(map(_line, history.records)))
+            self.continues = True
             yield
 
+    def check_shared(self) -> None:
+        """Every rank writes its shards here, and the first has to find them."""
+        deadline = time.monotonic() + _SECONDS_FOR_SHARED_STORAGE
+        while not (self.path / "run.json").exists():
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"Not all nodes see the same {self.path}. Put --output_dir on storage that they share."
+                )
+            time.sleep(0.5)
+
     def record(self, record: Record) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(asdict(record), allow_nan=False) + "\n")
+        with self._writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(_line(record))
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        partial = self.path / f".{name}.partial"
-        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-        partial.replace(self.path / name)
+        with self._writing():
+            write_durably(self.path / name, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+    def _set_aside_checkpoints(self, after: int) -> None:
+        """Later checkpoints belong to a future that is now rewritten, and `auto` must not find them."""
+        for step, path in checkpoints_in(self.path).items():
+            if step > after:
+                aside = path.with_name(f"{path.name}.superseded")
+                shutil.rmtree(aside, ignore_errors=True)
+                path.rename(aside)
+                log.info(f"Renamed {path} to {aside.name}. Delete it once it is not needed.")
 
     def _run_files(self) -> list[Path]:
-        return [path for pattern in _RUN_FILES for path in self.path.glob(pattern)]
+        return [
+            *(path for pattern in _RUN_FILES for path in self.path.glob(pattern)),
+            *checkpoints_in(self.path).values(),
+        ]
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write to {self.path}: {error.strerror}. Checkpoints are intact. If the disk is full, "
+                "free some space, and run again with --resume_from_checkpoint auto."
+            ) from error
 
 
-def _new_path(model_name: str) -> Path:
-    stem = f"{Path(model_name).expanduser().resolve().name}-{datetime.now():%Y%m%d-%H%M%S}"
-    candidates = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
-    return next(path for path in candidates if not path.exists())
+def _line(record: Record) -> str:
+    return json.dumps(asdict(record), allow_nan=False) + "\n"
+
+
+def _resumed_folder(settings: Settings) -> Path | None:
+    request = settings.output_dir if settings.resume_from_checkpoint == "auto" else settings.resume_from_checkpoint
+    if request is None:
+        return None
+    path = Path(request).expanduser()
+    if settings.resume_from_checkpoint == "auto" or not is_checkpoint(path):
+        return path
+    # A checkpoint that was copied out of its run lies in a folder that is not ours to write.
+    run = path.parent if path.name else path.absolute().parent
+    return run if (run / "run.json").exists() or run == Path(settings.output_dir or "/").expanduser() else None
+
+
+def _new_path(settings: Settings) -> Path:
+    model = Path(settings.model_name).expanduser().resolve().name
+    return Path("runs", f"{model}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Protocol
 
@@ -38,6 +38,10 @@ class History:
 
     records: list[Record] = field(default_factory=list)
     steps_done: int = 0
+    answers_before: list[str] = field(default_factory=list)  # the untrained model's
+
+    def copy(self) -> "History":
+        return replace(self, records=list(self.records))
 
     def record(self, record: Record) -> None:
         self.records.append(record)

@@ -13,12 +13,15 @@ _LABEL_WIDTH = 12
 def summary_text(results: Mapping[str, Any]) -> str:
     lines = []
     for answer in results.get("answers", [])[:_ANSWERS_SHOWN]:
-        lines += [_field(label, answer[label]) for label in ("prompt", "reference", "before", "after")] + [""]
+        lines += [
+            _field(label, answer[label]) for label in ("prompt", "reference", "before", "after") if label in answer
+        ] + [""]
     speed = f"{results['tokens_per_second']:,.0f} tokens/s"
     lines.append(_field("trained", f"{counted(results['steps'], 'step')} at {speed}"))
     for key, label, digits in (("eval_loss", "eval loss", 4), ("rougeL", "ROUGE-L", 1)):
         if key in results:
-            lines.append(_field(label, f"{results['before'][key]:.{digits}f} -> {results[key]:.{digits}f}"))
+            values = [f"{scores[key]:.{digits}f}" for scores in (results["before"], results) if key in scores]
+            lines.append(_field(label, " -> ".join(values)))
     lines.append(f"{'output':<{_LABEL_WIDTH}}{printable(results['output_dir'])}")
     return "\n".join(lines)
 

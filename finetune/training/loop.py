@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from finetune.checkpoints.writer import CheckpointWriter
 from finetune.data.loader import BatchLoader
 from finetune.tracking.records import EvalRecord, History, Record, Tracker
 from finetune.training.step import TrainingStep
@@ -15,32 +16,55 @@ class Cadence:
     total_steps: int
     steps_per_epoch: int
     eval_steps: int
+    save_steps: int
+    save_each_epoch: bool
 
     def evaluates_after(self, step: int) -> bool:
-        periods = filter(None, (self.steps_per_epoch, self.eval_steps))
-        return step == self.total_steps or any(step % period == 0 for period in periods)
+        return self._ends_epoch(step) or _is_multiple(step, self.eval_steps)
+
+    def saves_after(self, step: int) -> bool:
+        return (self.save_each_epoch and self._ends_epoch(step)) or _is_multiple(step, self.save_steps)
+
+    def _ends_epoch(self, step: int) -> bool:
+        return step == self.total_steps or _is_multiple(step, self.steps_per_epoch)
 
 
-def train(
-    step: TrainingStep,
-    loader: BatchLoader,
-    evaluate: Callable[[], float] | None,
-    cadence: Cadence,
-    history: History,
-    trackers: Sequence[Tracker],
-) -> None:
-    """Run the steps that `history` does not hold yet."""
+@dataclass(frozen=True)
+class Loop:
+    step: TrainingStep
+    loader: BatchLoader
+    evaluate: Callable[[], float] | None
+    checkpoints: CheckpointWriter
+    cadence: Cadence
 
-    def report(record: Record) -> None:
-        for tracker in (history, *trackers):
-            tracker.record(record)
+    def run(self, history: History, trackers: Sequence[Tracker], stop_requested: Callable[[], bool]) -> bool:
+        """Run the steps that `history` does not hold yet. False if it was stopped, after saving a checkpoint."""
 
-    def evaluate_if_due() -> None:
-        done = history.steps_done
-        if evaluate and cadence.evaluates_after(done) and done not in history.eval_losses:
-            report(EvalRecord(done, evaluate()))
+        def report(record: Record) -> None:
+            for tracker in (history, *trackers):
+                tracker.record(record)
 
-    evaluate_if_due()
-    for index in range(history.steps_done, cadence.total_steps):
-        report(step(loader, index))
-        evaluate_if_due()
+        def evaluate_if_due() -> None:
+            done = history.steps_done
+            if self.evaluate and self.cadence.evaluates_after(done) and done not in history.eval_losses:
+                report(EvalRecord(done, self.evaluate()))
+
+        try:
+            evaluate_if_due()
+            for index in range(history.steps_done, self.cadence.total_steps):
+                report(self.step(self.loader, index))
+                # Signals and failed saves reach the ranks at different moments, and all must act at one step.
+                if any(self.step.world.gather(stop_requested() or self.checkpoints.failed)):
+                    # A launcher allows seconds, so an evaluation that is due is left to the resumed run.
+                    self.checkpoints.save(history)
+                    return False
+                evaluate_if_due()
+                if self.cadence.saves_after(index + 1):
+                    self.checkpoints.save(history)
+        finally:
+            self.checkpoints.wait()
+        return True
+
+
+def _is_multiple(step: int, period: int) -> bool:
+    return bool(period) and step % period == 0

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -13,13 +12,17 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from finetune.config.schema import Settings
 from finetune.data.loader import BatchLoader
+from finetune.data.micro_batches import MicroBatch
 from finetune.errors import TrainingError
+from finetune.model.precision import Precision
 from finetune.model.scorers import Scorer
 from finetune.model.work import Work, divide_work
-from finetune.parallel.replicate import Replicated
+from finetune.parallel.layout import Layout, local_part
 from finetune.parallel.world import World
 from finetune.tracking.records import StepRecord
+from finetune.training.optimizer import build_optimizer, build_scheduler
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class TrainingStep:
     scorer: Scorer
-    layout: Replicated
+    layout: Layout
     optimizer: Optimizer
     scheduler: LRScheduler
     scaler: torch.amp.GradScaler
@@ -49,7 +52,7 @@ class TrainingStep:
                 grad_norm = self._update(index + 1, loss)
         finally:
             self.optimizer.zero_grad()
-        self._advance_schedule()
+        self.advance_schedule()
         return StepRecord(
             step=index + 1,
             epoch=index // loader.schedule.steps_per_epoch + 1,
@@ -60,6 +63,18 @@ class TrainingStep:
             target_tokens=work.target_tokens,
             seconds=time.perf_counter() - started,
         )
+
+    def advance_schedule(self, steps: int = 1) -> None:
+        """The rate follows the step's number, so it also moves without an update, of which torch would warn."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(steps):
+                self.scheduler.step()
+
+    def rehearse(self) -> None:
+        """DDP regroups its sums after the first backward pass. Had that been a real step, a resume would differ."""
+        self._backward(Work([MicroBatch.filler(self.world.device)], tokens=1, target_tokens=1))
+        self.optimizer.zero_grad()
 
     def _backward(self, work: Work) -> float:
         total = torch.zeros((), device=self.world.device)
@@ -78,28 +93,24 @@ class TrainingStep:
         """Apply the gradients and return their norm, or None if fp16 overflowed and the step was skipped."""
         if not math.isfinite(loss):
             raise self._diverged(step, f"loss is {loss}")
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.scaler.unscale_(self.optimizer)
-        norm = _gradient_norm(parameters)
-        if not norm.isfinite():
+        parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
+        gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        squares = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).square().sum()
+        norm = math.sqrt(sum(self.world.gather(float(squares))) / self.layout.copies)
+        if not math.isfinite(norm):
             if not self.scaler.is_enabled() or self.scaler.get_scale() <= 1:
-                raise self._diverged(step, f"gradient's norm is {float(norm)}")
+                raise self._diverged(step, f"gradient's norm is {norm}")
             self.scaler.update(self.scaler.get_scale() * self.scaler.get_backoff_factor())
             log.warning(
                 f"fp16 overflowed, so step {step} is skipped. The loss scale is now {self.scaler.get_scale():g}."
             )
             return None
-        if self.clip_norm is not None:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
+        if self.clip_norm is not None and norm > self.clip_norm:
+            torch._foreach_mul_(gradients, self.clip_norm / norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return float(norm)
-
-    def _advance_schedule(self) -> None:
-        """The rate follows the step's number, so it moves on after a skipped step too, of which torch would warn."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            self.scheduler.step()
+        return norm
 
     def _diverged(self, step: int, finding: str) -> TrainingError:
         precision = ", or use --mixed_precision bf16 or no" if self.scaler.is_enabled() else ""
@@ -108,6 +119,26 @@ class TrainingStep:
         )
 
 
-def _gradient_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)))
+def build_step(
+    scorer: Scorer,
+    layout: Layout,
+    precision: Precision,
+    settings: Settings,
+    steps_per_epoch: int,
+    total_steps: int,
+    world: World,
+) -> TrainingStep:
+    optimizer = build_optimizer(scorer.model, settings)
+    step = TrainingStep(
+        scorer=scorer,
+        layout=layout,
+        optimizer=optimizer,
+        scheduler=build_scheduler(optimizer, settings, steps_per_epoch, total_steps),
+        scaler=torch.amp.GradScaler(world.device.type, enabled=precision.compute == torch.float16),
+        clip_norm=settings.gradient_clipping_threshold if settings.gradient_clipping else None,
+        seed=settings.seed,
+        world=world,
+    )
+    if world.size > 1:
+        step.rehearse()
+    return step

@@ -16,6 +16,21 @@ from finetune.run import assembly
 TOKENS_BESIDE_THE_DIALOGUE = 11
 
 
+class RankAlone(World):
+    """One rank of several, without the others."""
+
+    def gather(self, value):
+        return [value]
+
+    def on_main(self, action):
+        return action()
+
+    once_per_node = on_main
+
+    def for_background(self):
+        return self
+
+
 @pytest.fixture
 def prepare(monkeypatch):
     backend = Tokenizer(models.WordLevel({"<unk>": 0, "<s>": 1, "</s>": 2}, unk_token="<unk>"))
@@ -23,7 +38,7 @@ def prepare(monkeypatch):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     monkeypatch.setattr(assembly, "load_tokenizer", lambda _: tokenizer)
     monkeypatch.setattr(assembly, "load_config", lambda _: LlamaConfig())
-    for name in ("load_model", "fit_to_tokenizer", "Replicated", "choose_scorer", "build_optimizer", "build_scheduler"):
+    for name in ("model_fingerprint", "build_model", "choose_scorer", "build_step"):
         monkeypatch.setattr(assembly, name, MagicMock())
 
     def prepare(tokens, rank=0, ranks=1, **settings):
@@ -34,7 +49,7 @@ def prepare(monkeypatch):
         }
         load_dataset = MagicMock(return_value=[row] * 2048)
         monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-        monkeypatch.setattr(assembly, "join_world", lambda _: World(rank, ranks, torch.device("cpu")))
+        monkeypatch.setattr(assembly, "join_world", lambda *_, **__: RankAlone(rank, ranks, torch.device("cpu")))
         run = finetune.prepare(model_name="some/model", batch_size_training=8, val_batch_size=1, **settings)
         assert [(call.args, call.kwargs) for call in load_dataset.call_args_list] == [
             (("knkarthick/samsum",), {"split": split}) for split in ("train", "validation")

@@ -117,7 +117,7 @@ def test_unusable_data_is_explained(load, rows, message):
 def test_drop_last_says_what_it_drops_and_refuses_to_drop_everything(load, capsys):
     splits = load(demo_rows("train")[:5], run_validation=False)
     given = {"model_name": "m", "drop_last": True}
-    build_loaders(splits, load_settings(given | {"batching_strategy": "padding"}), 0, 0, 1)
+    build_loaders(splits, load_settings(given | {"batching_strategy": "padding"}), 4, 0, 0, 1)
     assert "--drop_last leaves out" in capsys.readouterr().err
     with pytest.raises(InputError, match="--drop_last leaves no training data"):
-        build_loaders(splits, load_settings(given), 0, 0, 1)
+        build_loaders(splits, load_settings(given), 4, 0, 0, 1)

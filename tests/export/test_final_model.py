@@ -36,7 +36,7 @@ def test_plain_libraries_in_a_new_process_give_the_same_logits(settings, tiny_mo
         torch.testing.assert_close(torch.load(f"{name}.pt"), logits)
 
 
-@pytest.mark.parametrize("changes", [{"run_validation": False}, {"lr": 0.5}], ids=["no validation", "getting worse"])
+@pytest.mark.parametrize("changes", [{"run_validation": False}, {"lr": 5.0}], ids=["no validation", "getting worse"])
 def test_the_final_model_is_always_saved(settings, changes, capsys):
     finetune.main(**settings | changes)
     assert Path("out/model.safetensors").stat().st_mode == Path("out/run.json").stat().st_mode

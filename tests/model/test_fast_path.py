@@ -47,7 +47,7 @@ def test_editing_a_sample_does_not_move_the_next(settings, training):
 
 
 def test_only_useful_work_reaches_the_model(settings):
-    settings |= {"batching_strategy": "packing", "num_epochs": 1, "micro_batch_tokens": 500, "run_validation": False}
+    settings |= {"batching_strategy": "packing", "num_epochs": 1, "micro_batch_tokens": 600, "run_validation": False}
     run, inputs, head_rows = finetune.prepare(**settings), [], []
     run.model.model.embed_tokens.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].numel()))
     linear = run.model.lm_head.forward
@@ -55,7 +55,7 @@ def test_only_useful_work_reaches_the_model(settings):
     run.train()
     samples = run.train_dataloader.dataset
     assert sum(inputs) == samples.lengths.sum() - len(samples), "every token but the last, which predicts nothing"
-    assert max(inputs) <= 500
+    assert max(inputs) <= 600
     assert sum(head_rows) == sum(label != -100 for sample in samples for label in sample["labels"])
 
 

@@ -111,6 +111,7 @@ class RefusingHub(BaseHTTPRequestHandler):
 def against_hub(port, *commands):
     """The exit code and the last error of each command, in a process whose Hub is on that local port."""
     script = (
+        "import time; time.sleep = lambda _: None  # the Hub client waits half a minute between its retries\n"
         "import json, sys; from finetune.cli import run_command\n"
         "for arguments in json.loads(sys.argv[1]): print(run_command(arguments))"
     )

@@ -1,13 +1,18 @@
 """Starting runs as users do, and reading what they leave."""
 
+import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+import finetune
 from tests.support.oracle import trained
 
 LORA = {"use_peft": True, "lora_config": {"r": 4, "lora_dropout": 0.0, "target_modules": "all-linear"}}
@@ -58,3 +63,34 @@ def randomise_adapter(model):
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:
             parameter.data.normal_(std=0.02)
+
+
+def train_each(*runs):
+    """The results of these settings, one after another in this process."""
+    return [finetune.main(**settings) for settings in runs]
+
+
+def signal_at(run, step, number=signal.SIGTERM):
+    """Send this process a signal in the middle of the run's nth update from now."""
+    updates = itertools.count(1)
+    run.optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(number) if next(updates) == step else None)
+
+
+def stop_at(settings, step):
+    """Train until a SIGTERM that only the last rank gets, and return what the run then says."""
+    run = finetune.prepare(**settings)
+    if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+        signal_at(run, step)
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        run.train()
+    return str(stopped.value)
+
+
+def record_of(folder):
+    """metrics.jsonl without its timings."""
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in metrics(folder, "step")]
+
+
+def weights_file(folder):
+    [path] = Path(folder).glob("*.safetensors")
+    return path.read_bytes()

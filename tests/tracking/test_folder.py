@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -51,7 +50,7 @@ def test_overwriting_removes_the_old_run_and_nothing_else(settings):
     Path("out/README.md").write_text("mine")
     finetune.main(**settings | LORA)
     finetune.main(**settings | {"overwrite_output_dir": True, "max_train_step": 1, "run_validation": False})
-    assert not {"adapter_config.json", "adapter_model.safetensors", "eval_metrics.json"} & set(os.listdir("out"))
+    assert not {"adapter_config.json", "adapter_model.safetensors", "eval_metrics.json"} & contents("out").keys()
     assert Path("out/README.md").read_text() == "mine"
     assert len(metrics("out")) == 1
 

@@ -1,0 +1,92 @@
+"""checkpoint.json, which says what a checkpoint is and lets it be verified, and trainer_state.json beside it."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from finetune.errors import InputError, first_line
+from finetune.tracking.records import EvalRecord, History, StepRecord
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+TRAINER_STATE = "trainer_state.json"
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+class FileEntry(BaseModel):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    step: int
+    run: dict[str, Any]  # as in run.json
+    loss_scaler: dict[str, Any]
+    answers_before: list[str]
+    files: dict[str, FileEntry]
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        try:
+            content = json.loads((checkpoint / MANIFEST).read_bytes())
+            version = content["format_version"]
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise InputError(f"{checkpoint} has format {version}, from a newer finetune. Upgrade to resume it.")
+            if content.pop("sha256") != _digest(content):
+                raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
+            return cls.model_validate(content)
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{MANIFEST} is missing") from None
+        except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError, ValidationError) as error:
+            raise DamagedCheckpoint(f"{MANIFEST} is unreadable ({first_line(error)})") from error
+
+    def to_json(self) -> str:
+        content = self.model_dump(mode="json")
+        return json.dumps({**content, "sha256": _digest(content)}, indent=2) + "\n"
+
+    def verify(self, checkpoint: Path, rank: int = 0, ranks: int = 1) -> None:
+        """Check this rank's share of the files."""
+        for name, expected in sorted(self.files.items())[rank::ranks]:
+            path = checkpoint / name
+            if not path.is_file():
+                raise DamagedCheckpoint(f"{name} is missing")
+            if path.stat().st_size != expected.size:
+                raise DamagedCheckpoint(f"{name} has {path.stat().st_size:,} bytes instead of {expected.size:,}")
+            if FileEntry.of(path) != expected:
+                raise DamagedCheckpoint(f"{name} does not match its checksum")
+
+
+def trainer_state_json(history: History, total_steps: int, steps_per_epoch: int) -> str:
+    """The history, as `transformers.TrainerState.load_from_json` reads it."""
+    state = {
+        "global_step": history.steps_done,
+        "epoch": history.steps_done / steps_per_epoch,
+        "max_steps": total_steps,
+        "num_input_tokens_seen": sum(step.tokens for step in history.steps),
+        "log_history": [asdict(record) for record in history.records],
+    }
+    return json.dumps(state) + "\n"
+
+
+def read_history(checkpoint: Path, manifest: Manifest) -> History:
+    history = History(answers_before=manifest.answers_before)
+    for entry in json.loads((checkpoint / TRAINER_STATE).read_bytes())["log_history"]:
+        history.record(EvalRecord(**entry) if "eval_loss" in entry else StepRecord(**entry))
+    return history
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,61 @@
+"""The state of training, to and from a checkpoint's tensors."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from finetune.errors import InputError
+from finetune.weights.dcp_reader import DcpReader
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """The data's order, the learning rate and dropout are functions of the step, and need no state of their own."""
+
+    trained: dict[str, nn.Parameter]
+    optimizer: Optimizer
+    scaler: torch.amp.GradScaler
+
+    @classmethod
+    def of(cls, model: nn.Module, optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Self:
+        return cls(
+            {name: weight for name, weight in model.named_parameters() if weight.requires_grad}, optimizer, scaler
+        )
+
+    def snapshot(self, is_main: bool) -> dict[str, torch.Tensor]:
+        """Host copies of what this rank writes: its shards, and on the first rank what all ranks hold alike."""
+        tensors: dict[str, torch.Tensor] = {}
+        for name, parameter in self.trained.items():
+            tensors[f"model.{name}"] = parameter
+            moments = self.optimizer.state.get(parameter, {})
+            tensors |= {f"optimizer.{name}.{kind}": tensor for kind, tensor in moments.items()}
+        return {
+            key: tensor.detach().to("cpu", copy=True)
+            for key, tensor in tensors.items()
+            if is_main or isinstance(tensor, DTensor)
+        }
+
+    def restore(self, reader: DcpReader, scaler_state: dict[str, Any]) -> None:
+        targets = {f"model.{name}": parameter.detach() for name, parameter in self.trained.items()}
+        if differing := sorted(targets.keys() ^ {key for key in reader.tensors if key.startswith("model.")}):
+            raise InputError(
+                f"{reader.path} holds other weights than this run trains, such as {differing[0]}. "
+                "Resume with the model and adapter settings that it was written with."
+            )
+        # DCP fills only what exists, and a new optimizer has no state yet.
+        for key, entry in reader.tensors.items():
+            if key.startswith("optimizer."):
+                name, _, kind = key.removeprefix("optimizer.").rpartition(".")
+                parameter = self.trained[name]
+                targets[key] = self.optimizer.state[parameter][kind] = (
+                    torch.zeros_like(parameter)
+                    if entry.size == parameter.shape
+                    else torch.zeros(entry.size, dtype=entry.properties.dtype, device=parameter.device)
+                )
+        reader.load_into(targets)
+        if scaler_state:
+            self.scaler.load_state_dict(scaler_state)

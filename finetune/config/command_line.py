@@ -1,0 +1,36 @@
+"""Settings written back as flags."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from finetune.config.schema import GROUPS, Settings
+
+
+def flat_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dumped settings under their full names."""
+    flat = {name: value for name, value in values.items() if name not in GROUPS}
+    return flat | {f"{group}.{name}": value for group in GROUPS for name, value in values.get(group, {}).items()}
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    return " ".join(f"--{name} {shlex.quote(as_typed(value))}" for name, value in values.items())
+
+
+def as_typed(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def resume_command(settings: Settings, output_dir: str) -> str:
+    """A command that continues the run. What a config or a launcher said is spelled out, so it needs neither."""
+    given = settings.model_dump(exclude_unset=True, exclude={"deepspeed", "overwrite_output_dir"})
+    flags = as_flags(flat_values(given) | {"output_dir": output_dir, "resume_from_checkpoint": "auto"})
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    if processes == 1:
+        return f"python -m finetune {flags}"
+    nodes = f" --nnodes {processes // local} --rdzv_backend c10d --rdzv_endpoint HOST:PORT" if local < processes else ""
+    return f"torchrun --nproc_per_node {local}{nodes} -m finetune {flags}"

@@ -1,0 +1,147 @@
+"""Translating a DeepSpeed JSON config into our settings. DeepSpeed itself never runs."""
+
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import InputError, first_line
+
+_RENAMED = {
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "train_micro_batch_size_per_gpu": "batch_size_training",
+    "optimizer.params.lr": "lr",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "lr",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_train_step",
+}
+_STAGES = {0: None, 1: "SHARD_GRAD_OP", 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+# The values that say what we do anyway.
+_ALREADY_SO: dict[str, list[Any]] = {
+    "optimizer.type": ["AdamW", "Adam", "adamw", "adam"],
+    "optimizer.params.betas": [[0.9, 0.999]],
+    "optimizer.params.eps": [1e-8],
+    "optimizer.params.adam_w_mode": [True],
+    "scheduler.params.warmup_min_lr": [0],
+    "scheduler.params.warmup_min_ratio": [0],
+    "scheduler.params.warmup_type": ["linear"],
+    "fp16.loss_scale": [0],
+    "zero_optimization.zero_hpz_partition_size": [1],
+    "zero_optimization.offload_*.ratio": [1],
+    "zero_optimization.offload_*.device": ["none"],
+}
+# These tune DeepSpeed's own buffers, loss scaler and logging, and do not say what to train.
+_TUNING = (
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
+    "optimizer.params.torch_adam",
+    "fp16.auto_cast",
+    "fp16.*hysteresis",
+    "fp16.initial_scale_power",
+    "fp16.loss_scale_window",
+    "fp16.min_loss_scale",
+    "zero_optimization.*_bucket_size",
+    "zero_optimization.allgather_partitions",
+    "zero_optimization.contiguous_gradients",
+    "zero_optimization.memory_efficient_linear",
+    "zero_optimization.overlap_comm",
+    "zero_optimization.reduce_scatter",
+    "zero_optimization.round_robin_gradients",
+    "zero_optimization.stage3_*",
+    "zero_optimization.sub_group_size",
+    "zero_optimization.offload_*.buffer_*",
+    "zero_optimization.offload_*.fast_init",
+)
+
+
+def deepspeed_settings(file: str, processes: int) -> dict[str, Any]:
+    """A value of "auto" leaves the matter to our own settings, as it does in transformers."""
+    config = {key: value for key, value in _flattened(_read(file)) if value != "auto"}
+    settings = {ours: config.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in config}
+    settings |= _sharding(config) | _precision(file, config) | _batch(file, config, settings, processes)
+    if (clipping := config.pop("gradient_clipping", None)) is not None:
+        settings |= {"gradient_clipping": bool(clipping)} | (
+            {"gradient_clipping_threshold": clipping} if clipping else {}
+        )
+    if str(config.get("scheduler.type")) in _SCHEDULES:
+        settings["lr_scheduler"] = _SCHEDULES[config.pop("scheduler.type")]
+    if refused := [f"{key} = {json.dumps(value)}" for key, value in config.items() if not _harmless(key, config)]:
+        raise InputError(f"{file} asks for what has no equivalent here: {'; '.join(refused)}. Remove that from it.")
+    return settings
+
+
+def _read(file: str) -> dict[str, Any]:
+    try:
+        config = json.loads(Path(file).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read --deepspeed {file}: {first_line(error)}. Give a DeepSpeed JSON file.") from error
+    if not isinstance(config, dict):
+        raise InputError(f"--deepspeed {file} does not hold a JSON object. Give a DeepSpeed JSON file.")
+    return config
+
+
+def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if not isinstance(value, dict):
+            yield prefix + key, value
+        elif value.get("enabled") is False:  # the rest of a section that is off says nothing
+            yield f"{prefix}{key}.enabled", False
+        else:
+            yield from _flattened(value, f"{prefix}{key}.")
+
+
+def _harmless(key: str, config: dict[str, Any]) -> bool:
+    usual = next((values for pattern, values in _ALREADY_SO.items() if fnmatchcase(key, pattern)), [False, None])
+    return config[key] in usual or any(fnmatchcase(key, pattern) for pattern in _TUNING)
+
+
+def _sharding(config: dict[str, Any]) -> dict[str, Any]:
+    if config.get("zero_optimization.stage") not in list(_STAGES):
+        return {}
+    strategy = _STAGES[config.pop("zero_optimization.stage")]
+    if strategy is None:
+        return {"enable_fsdp": False}
+    offload = pin = False
+    for section in ("zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
+        if config.get(f"{section}.device", "none") in ("cpu", "none"):
+            offload |= config.pop(f"{section}.device", "none") == "cpu"
+            pin |= bool(config.pop(f"{section}.pin_memory", False))
+    return {
+        "enable_fsdp": True,
+        "fsdp_config.sharding_strategy": strategy,
+        "fsdp_config.fsdp_activation_checkpointing": False,
+        **({"fsdp_config.fsdp_cpu_offload": True, "fsdp_config.pin_memory": pin} if offload else {}),
+    }
+
+
+def _precision(file: str, config: dict[str, Any]) -> dict[str, Any]:
+    sections = {"bf16.enabled": "bf16", "bfloat16.enabled": "bf16", "fp16.enabled": "fp16"}
+    enabled = {name: config.pop(key) for key, name in sections.items() if isinstance(config.get(key), bool)}
+    chosen = [name for name in enabled if enabled[name]]
+    if len(chosen) > 1:
+        raise InputError(f"{file} enables both bf16 and fp16. Keep one.")
+    if chosen or "bf16" in enabled:
+        return {"mixed_precision": chosen[0] if chosen else "no"}
+    return {}
+
+
+def _batch(file: str, config: dict[str, Any], settings: dict[str, Any], processes: int) -> dict[str, Any]:
+    """DeepSpeed derives the batch size or the accumulation from the global batch, whichever is missing."""
+    if "train_batch_size" not in config:
+        return {}
+    total = config.pop("train_batch_size")
+    batch, accumulation = settings.get("batch_size_training"), settings.get("gradient_accumulation_steps")
+    if all(isinstance(number, int) and number > 0 for number in (total, batch or 1, accumulation or 1)):
+        batch = batch or total // (processes * (accumulation or 1))
+        accumulation = accumulation or total // (processes * (batch or 1))
+        if batch * accumulation * processes == total:
+            return {"batch_size_training": batch, "gradient_accumulation_steps": accumulation}
+    raise InputError(
+        f"In {file}, train_batch_size {total} is not the batch size times the accumulation times {processes} "
+        'processes. Set it to "auto".'
+    )

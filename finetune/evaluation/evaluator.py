@@ -1,0 +1,54 @@
+"""Scoring a model on a run's evaluation data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.config.schema import Settings
+from finetune.data.loader import BatchLoader
+from finetune.evaluation.generation import Generator, rouge
+from finetune.evaluation.loss import evaluation_loss
+from finetune.model.scorers import Scorer
+from finetune.parallel.world import World
+from finetune.tracking.records import History, perplexity
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    scorer: Scorer
+    generator: Generator
+    loader: BatchLoader
+    settings: Settings
+    world: World
+
+    def loss(self) -> float:
+        return evaluation_loss(self.scorer, self.loader, self.settings.max_eval_step, self.world)
+
+    def answers(self) -> list[str]:
+        """The model's answers to the first `generation_samples` rows."""
+        return self.generator.answers([prompt for prompt, _ in self._questions()], self.settings.max_new_tokens)
+
+    def metrics(self, loss: float, answers: list[str]) -> dict[str, float]:
+        """The content of eval_metrics.json."""
+        metrics = {"eval_loss": loss, "eval_perplexity": perplexity(loss)}
+        if answers:
+            metrics |= rouge(answers, [self.generator.text(reference) for _, reference in self._questions()])
+        return metrics
+
+    def comparison(self, history: History, answers: list[str]) -> dict[str, Any]:
+        """The untrained model's scores and answers beside these. A run resumed with other rows may have none."""
+        text = self.generator.text
+        rows = [
+            {"prompt": text(prompt), "reference": text(reference), "after": answer}
+            for (prompt, reference), answer in zip(self._questions(), answers, strict=True)
+        ]
+        before = history.answers_before[: len(rows)] if len(history.answers_before) >= len(rows) else []
+        for row, answer in zip(rows, before, strict=False):
+            row["before"] = answer
+        return {
+            "before": self.metrics(history.eval_losses[0], before) if 0 in history.eval_losses else {},
+            "answers": rows,
+        }
+
+    def _questions(self) -> list[tuple[list[int], list[int]]]:
+        samples = self.loader.dataset
+        return [samples.prompt_and_answer(i) for i in range(min(self.settings.generation_samples, len(samples)))]

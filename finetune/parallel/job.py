@@ -1,0 +1,70 @@
+"""The launcher's key-value store: where the processes of a job meet, and where a failing one tells the others."""
+
+import functools
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+
+_POLL_SECONDS = 0.25
+
+
+@functools.cache
+def job_store() -> dist.Store:
+    """The store, under a prefix that this attempt alone uses.
+
+    torchrun keeps its store across restarts, and the addresses that a dead attempt left in it would be dialled. Its
+    restart count is no prefix, since nodes can disagree on it. So each rank asks rank 0, under a key of its own.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"finetune/asks/{rank}", token)
+        attempt = store.get(f"finetune/answers/{token}").decode()
+        store.add(f"finetune/{attempt}/joined", 1)
+        return dist.PrefixStore(f"finetune/{attempt}", store)
+    while store.add(f"finetune/{token}/joined", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"finetune/answers/{store.get(f'finetune/asks/{other}').decode()}", token)
+        time.sleep(0.02)
+    return dist.PrefixStore(f"finetune/{token}", store)
+
+
+@contextmanager
+def ending_together() -> Iterator[Callable[[Callable[[], int]], int]]:
+    """End this process as soon as another has reported a failure, even from inside a collective.
+
+    Yields `report_once(report)`, which calls `report` on the first rank to fail and returns its exit code on all.
+    """
+    store, finished = job_store(), threading.Event()
+    watched = store.clone()  # a connection of its own, which no blocking call holds up
+
+    def watch() -> None:
+        with suppress(dist.DistError):  # the store goes when its host exits
+            while not finished.wait(_POLL_SECONDS):
+                if watched.check(["exit_code"]) and not finished.is_set():
+                    os._exit(int(watched.get("exit_code")))
+
+    def report_once(report: Callable[[], int]) -> int:
+        finished.set()
+        with suppress(dist.DistError):
+            if store.add("failures", 1) > 1:
+                store.wait(["exit_code"], timedelta(seconds=10))
+                return int(store.get("exit_code"))
+        code = report()
+        with suppress(dist.DistError):
+            store.set("exit_code", str(code))
+        return code
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield report_once
+    finally:
+        finished.set()
+        watcher.join()

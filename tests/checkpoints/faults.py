@@ -1,0 +1,109 @@
+"""Kill a job with SIGKILL at random moments, resume it, and compare it with an unbroken run, bit for bit.
+
+python -m tests.checkpoints.faults --rounds 50 [--seed N]
+
+The seed fixes which moments are aimed at. Where exactly a kill lands also depends on the machine.
+"""
+
+import argparse
+import random
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.ranks import Job, run_cli
+from tests.support.runs import flags, record_of, weights_file
+from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
+
+STEPS = 12
+LORA = {"use_peft": True, "lora_dropout": 0.2}
+LAYOUTS = {
+    "FSDP on 2, full": (2, {"enable_fsdp": True}),
+    "one process, LoRA": (1, LORA),
+    "DDP on 2, full": (2, {}),
+    "FSDP on 2, LoRA": (2, {"enable_fsdp": True, **LORA}),
+}
+
+
+def moments(out, step):
+    """Conditions on the run's folder, each of which marks the start of something to interrupt."""
+
+    def reached():
+        with suppress(FileNotFoundError):
+            return f'"step": {step},' in (out / "metrics.jsonl").read_text()
+        return False
+
+    return {
+        "start-up": (lambda: True, 1.0),
+        "step": (reached, 0.05),
+        "save": (lambda: reached() and any(out.glob(".checkpoint-*")), 0.02),
+        "final save": (lambda: any(out.glob(".saving-*")), 0.01),
+    }
+
+
+def kill_once(job, out, moment, rng):
+    """What the job was doing when it was killed, or None if it finished first."""
+    has_come, longest_delay = moments(out, rng.randint(1, STEPS))[moment]
+    delay, victim = rng.uniform(0, longest_delay), rng.choice([None, *range(len(job.processes))])
+    while job.running and not has_come():
+        time.sleep(0.001)
+    time.sleep(delay)
+    if victim is None:
+        job.kill()
+    else:  # the others have to notice, and end by themselves
+        job.processes[victim].kill()
+        if moment == "start-up":  # before they have met, that is the launcher's job
+            job.kill()
+    doing = "during a save" if any(out.glob(".checkpoint-*")) or any(out.glob(".saving-*")) else "between saves"
+    codes = job.exit_codes()
+    assert -9 in codes or not any(codes), job.stderr
+    return doing if any(codes) else None
+
+
+def run_rounds(rounds, seed, folder):
+    base = {
+        "model_name": save_tiny_model("attention_dropout", train_tokenizer(), folder / "model"),
+        "dataset": write_jsonl(folder / "data.jsonl", demo_rows("train")[:16]),
+        "batching_strategy": "padding",
+        "num_epochs": 3,
+        "lr": 1e-3,
+        "device": "cpu",
+        "mixed_precision": "no",
+        "save_steps": 2,
+        "keep_checkpoints": 2,
+        "resume_from_checkpoint": "auto",
+    }
+
+    def start(layout, out):
+        ranks, options = LAYOUTS[layout]
+        return Job(ranks, run_cli, *flags(base | options | {"batch_size_training": 4 // ranks, "output_dir": out}))
+
+    kills = Counter()
+    for number in range(rounds):
+        rng, layout = random.Random(f"{seed} {number}"), list(LAYOUTS)[number % len(LAYOUTS)]
+        unbroken, out = folder / layout, folder / f"round-{number}"
+        if not unbroken.exists():
+            start(layout, unbroken).results()
+        aims = ["save", *rng.choices(["start-up", "step", "save", "final save"], k=2)]
+        rng.shuffle(aims)
+        landed = [kill_once(start(layout, out), out, moment, rng) for moment in aims]
+        start(layout, out).results()
+        assert [line["step"] for line in record_of(out) if "loss" in line] == list(range(1, STEPS + 1)), out
+        assert record_of(out) == record_of(unbroken), out
+        assert weights_file(out) == weights_file(unbroken), out
+        assert not [*out.glob(".checkpoint-*"), *out.glob(".saving-*"), *out.glob("*.superseded")], out
+        kills.update(filter(None, landed))
+        print(f"round {number + 1}, {layout}: exact after kills {', '.join(filter(None, landed))}", flush=True)
+    return kills
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        total = run_rounds(arguments.rounds, arguments.seed, Path(scratch))
+    print(f"{arguments.rounds} rounds were exact, after {total.total()} kills, {total['during a save']} during a save.")

@@ -1,0 +1,101 @@
+"""No launcher watches these jobs, so the ranks have to end each other."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import finetune
+from finetune.errors import InputError
+from finetune.run import assembly
+from finetune.training.step import TrainingStep
+from tests.support.ranks import Job, run_cli
+from tests.support.runs import flags, metrics
+from tests.support.tiny import demo_rows, write_jsonl
+
+
+def fail_on_rank_1(*arguments):
+    """Rank 0 waits in a collective, and rank 2 is stuck as it would be in NCCL."""
+    update = TrainingStep._update
+
+    def faulty(self, step, loss):
+        if step == 2 and self.world.rank == 1:
+            raise RuntimeError("a fault on one rank")
+        if step == 2 and self.world.rank == 2:
+            time.sleep(1000)
+        return update(self, step, loss)
+
+    TrainingStep._update = faulty
+    run_cli(*arguments)
+
+
+def test_an_error_on_one_rank_ends_all_and_is_shown_once(settings):
+    job = Job(3, fail_on_rank_1, *flags(settings | {"batch_size_training": 1, "save_steps": 1}))
+    assert job.exit_codes(timeout=120) == [1, 1, 1]
+    assert job.stderr.count("Traceback") == job.stderr.count("RuntimeError: a fault on one rank") == 1
+    assert "Rank 1 failed" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "message"),
+    [
+        ({"num_epoch": 1}, 2, "Did you mean --num_epochs"),
+        ({"dataset": "bad.csv"}, 2, "has no column"),
+        ({"lr": 1e30, "run_validation": False, "enable_fsdp": True}, 1, "no update was made"),
+    ],
+)
+def test_an_error_on_all_ranks_is_shown_once(settings, change, code, message):
+    Path("bad.csv").write_text("a,b\n1,2\n")
+    job = Job(2, run_cli, *flags(settings | change))
+    assert job.exit_codes() == [code, code]
+    assert job.stderr.count(message) == 1 and "Traceback" not in job.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_rank_stops_all_after_a_save(settings, number):
+    job = Job(2, run_cli, *flags(settings | {"num_epochs": 1000, "enable_fsdp": True, "save_model": False}))
+    while job.running and not (
+        Path("out/metrics.jsonl").exists() and Path("out/metrics.jsonl").read_text().count("\n") > 1
+    ):
+        time.sleep(0.05)
+    os.kill(job.processes[1].pid, number)
+    assert job.exit_codes() == [1, 1]
+    assert Path(f"out/checkpoint-{metrics('out')[-1]['step']}/checkpoint.json").exists()
+    assert job.stderr.count("torchrun --nproc_per_node 2 -m finetune") == 1 and "Traceback" not in job.stderr
+
+
+def prepares_data(settings):
+    calls, load_splits = [], assembly.load_splits
+    assembly.load_splits = lambda *arguments: calls.append(1) or load_splits(*arguments)
+    return len(finetune.prepare(**settings).train_dataloader.dataset), len(calls)
+
+
+def test_data_is_prepared_once_per_node(settings):
+    assert Job(4, prepares_data, settings, nodes=2).results() == [(11, 1), (11, 0), (11, 1), (11, 0)]
+
+
+def refusal_with_own_file(settings):
+    with pytest.raises(InputError) as error:
+        finetune.prepare(**settings | {"dataset": f"node{os.environ['GROUP_RANK']}.jsonl"})
+    return str(error.value)
+
+
+def test_nodes_with_different_data_are_refused(settings):
+    for node in (0, 1):
+        write_jsonl(f"node{node}.jsonl", demo_rows("train")[node : node + 8])
+    assert all("different data" in message for message in Job(2, refusal_with_own_file, settings, nodes=2).results())
+
+
+def train_on_own_disk(settings):
+    finetune.tracking.folder._SECONDS_FOR_SHARED_STORAGE = 0
+    os.chdir(f"disk{os.environ['RANK']}")
+    run_cli(*flags(settings | {"output_dir": "out"}))
+
+
+def test_nodes_without_shared_storage_are_refused_before_training(settings):
+    for rank in (0, 1):
+        Path(f"disk{rank}").mkdir()
+    job = Job(2, train_on_own_disk, settings, nodes=2)
+    assert job.exit_codes() == [2, 2] and "storage that they share" in job.stderr
