@@ -64,5 +64,5 @@ def base_settings(tiny_model, data_files):
 
 
 @pytest.fixture
-def settings(base_settings, tmp_path):
-    return {**base_settings, "output_dir": str(tmp_path / "out")}
+def settings(base_settings):
+    return {**base_settings, "output_dir": "out"}

@@ -110,10 +110,8 @@ def _explained(checkpoint: Path) -> Iterator[None]:
         yield
     except (OSError, dcp.CheckpointException) as error:
         cause: BaseException = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
-        # torch.save hides the operating system's error behind one of its own.
-        if isinstance(cause.__context__, OSError):
-            cause = cause.__context__
-        reason = first_line(cause) if isinstance(cause, OSError) else "the write was cut short"
+        # torch.save hides the operating system's error behind a cryptic one of its own.
+        reason = "the write was cut short" if "inline_container" in str(cause) else first_line(cause)
         raise TrainingError(
             f"Cannot write {checkpoint}: {reason}. Earlier checkpoints are intact. If the disk is full, free some "
             "space or set --keep_checkpoints, and run again with --resume_from_checkpoint auto."

@@ -40,7 +40,7 @@ def choose_precision(settings: Settings, device: torch.device) -> Precision:
 def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is several times slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     capabilities = torch.cpu.get_capabilities()

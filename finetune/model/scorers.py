@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import PeftModel
@@ -23,9 +23,7 @@ Model = PreTrainedModel | PeftModel
 
 
 def transformer_of(model: Model) -> PreTrainedModel:
-    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
-    assert isinstance(base, PreTrainedModel)
-    return base
+    return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
 class Scorer(ABC):
@@ -105,7 +103,7 @@ class FastScorer(Scorer):
 def _set_attention(transformer: PreTrainedModel, name: str) -> None:
     # On the decoder, which shares the config: FSDP gives the root a class that transformers does not know.
     with quiet_transformers():
-        transformer.base_model.set_attn_implementation(name)
+        cast(PreTrainedModel, transformer.base_model).set_attn_implementation(name)
 
 
 @contextmanager

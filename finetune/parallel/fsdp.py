@@ -40,9 +40,10 @@ def shard(model: nn.Module, blocks: list[nn.Module], fsdp: FsdpSettings, compute
         fully_shard(block, reshard_after_forward=fsdp.reshards, **options)
     # The backward pass starts with the root's weights, so freeing them first would gain nothing.
     fully_shard(model, reshard_after_forward=False, **options)
-    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    for unit in units:
-        unit.set_force_sum_reduction_for_comms(True)  # gloo cannot average; this setting does not recurse
+    units: list[FSDPModule] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for unit in units:  # these make it a plain sum, and do not recurse
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
     _reshard_after_inference(model, units)
     name = "FSDP" if shape.replicas == 1 else f"{shape.replicas} replicas of FSDP"
     return Layout(f"{name} over {shape.shards} process{'es' * (shape.shards > 1)}", model, shape.replicas)

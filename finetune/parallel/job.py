@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 import time
 import uuid
@@ -12,6 +13,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.25
+_SECONDS_TO_LEAVE = 3
 
 
 @functools.cache
@@ -45,10 +47,15 @@ def ending_together() -> Iterator[Callable[[Callable[[], int]], int]]:
     watched = store.clone()  # a connection of its own, which no blocking call holds up
 
     def watch() -> None:
-        with suppress(dist.DistError):  # the store goes when its host exits
+        try:
             while not finished.wait(_POLL_SECONDS):
                 if watched.check(["exit_code"]) and not finished.is_set():
-                    os._exit(int(watched.get("exit_code")))
+                    code = int(watched.get("exit_code"))
+                    _leave(watched)
+                    os._exit(code)
+        except dist.DistError:
+            print("error: The launcher or the first rank is gone, so this rank ends too.", file=sys.stderr, flush=True)
+            os._exit(1)
 
     def report_once(report: Callable[[], int]) -> int:
         finished.set()
@@ -68,3 +75,15 @@ def ending_together() -> Iterator[Callable[[Callable[[], int]], int]]:
     finally:
         finished.set()
         watcher.join()
+        _leave(store)
+
+
+def _leave(store: dist.Store) -> None:
+    """The first rank may be the store's host, so it goes last."""
+    deadline = time.monotonic() + _SECONDS_TO_LEAVE
+    with suppress(dist.DistError):
+        store.add("left", 1)
+        while os.environ["RANK"] == "0" and time.monotonic() < deadline:
+            if store.add("left", 0) >= int(os.environ["WORLD_SIZE"]):
+                return
+            time.sleep(0.02)

@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 @dataclass(frozen=True)
 class Layout:
     name: str
-    module: nn.Module  # what to call; its gradients come out averaged over the ranks
+    module: nn.Module  # what to call; its gradients come out summed over the ranks
     copies: int  # how many ranks hold each element of a gradient
     # Entered for all but the last micro-batch of a step, to put off communication.
     accumulating: Callable[[], AbstractContextManager[None]] = nullcontext
+    needs_rehearsal: bool = False
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

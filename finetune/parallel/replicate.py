@@ -1,5 +1,7 @@
 """Data parallelism with a whole model on every rank."""
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,4 +13,12 @@ def replicate(model: nn.Module, world: World) -> Layout:
     if world.size == 1:
         return Layout("one process", model, copies=1)
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return Layout(f"DDP on {world.size} processes", wrapped, world.size, wrapped.no_sync)
+    wrapped.register_comm_hook(None, _sum_over_ranks)
+    # DDP regroups its sums after the first backward pass. Were that a real step, a resumed run would round otherwise.
+    return Layout(f"DDP on {world.size} processes", wrapped, world.size, wrapped.no_sync, needs_rehearsal=True)
+
+
+def _sum_over_ranks(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Undoing DDP's average with a larger loss would make fp16 overflow sooner on more ranks."""
+    summed: torch.futures.Future[list[torch.Tensor]] = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    return summed.then(lambda done: done.value()[0])

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import multiprocessing
 import os
 import socket
 from collections.abc import Callable
@@ -78,8 +79,8 @@ class World:
 def join_world(requested_device: str, needs_group: bool) -> World:
     """Pick the device, and join the job if a launcher started one."""
     launched = int(os.environ.get("WORLD_SIZE", "1"))
-    if os.environ.get("FORK_LAUNCHED"):
-        torch.set_num_threads(1)  # after a fork, OpenMP would wait for the parent's threads
+    if launched > 1 and multiprocessing.parent_process():
+        torch.set_num_threads(1)  # notebook_launcher forks, and OpenMP would wait for the parent's threads
     device = _device(requested_device, collectives=launched > 1 or needs_group)
     if device.type == "cuda":
         torch.cuda.set_device(device)

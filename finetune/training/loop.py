@@ -49,6 +49,7 @@ class Loop:
             if self.evaluate and self.cadence.evaluates_after(done) and done not in history.eval_losses:
                 report(EvalRecord(done, self.evaluate()))
 
+        self.step.rehearse()
         try:
             evaluate_if_due()
             for index in range(history.steps_done, self.cadence.total_steps):

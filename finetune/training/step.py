@@ -72,20 +72,19 @@ class TrainingStep:
                 self.scheduler.step()
 
     def rehearse(self) -> None:
-        """DDP regroups its sums after the first backward pass. Had that been a real step, a resume would differ."""
-        self._backward(Work([MicroBatch.filler(self.world.device)], tokens=1, target_tokens=1))
-        self.optimizer.zero_grad()
+        """Make a backward pass that changes nothing, if the layout's first one is not like its later ones."""
+        if self.layout.needs_rehearsal:
+            self._backward(Work([MicroBatch.filler(self.world.device)], tokens=1, target_tokens=1))
+            self.optimizer.zero_grad()
 
     def _backward(self, work: Work) -> float:
         total = torch.zeros((), device=self.world.device)
-        # The layout averages gradients over the ranks, and their sum is wanted.
-        share = self.world.size / work.target_tokens
         self.scorer.model.train()
         with self.scorer.active():
             for batch in work.micro_batches:
                 with nullcontext() if batch is work.micro_batches[-1] else self.layout.accumulating():
                     loss = self.scorer.losses(batch).sum() * batch.weight
-                    self.scaler.scale(loss * share).backward()
+                    self.scaler.scale(loss / work.target_tokens).backward()
                 total += loss.detach()
         return sum(self.world.gather(float(total))) / work.target_tokens
 
@@ -129,7 +128,7 @@ def build_step(
     world: World,
 ) -> TrainingStep:
     optimizer = build_optimizer(scorer.model, settings)
-    step = TrainingStep(
+    return TrainingStep(
         scorer=scorer,
         layout=layout,
         optimizer=optimizer,
@@ -139,6 +138,3 @@ def build_step(
         seed=settings.seed,
         world=world,
     )
-    if world.size > 1:
-        step.rehearse()
-    return step

@@ -1,6 +1,7 @@
 """Whole tensors out of shards."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -14,7 +15,7 @@ def gather_on_main(tensors: Mapping[str, torch.Tensor], world: World) -> dict[st
     for name, tensor in tensors.items():
         whole = tensor.detach()
         if isinstance(whole, DTensor):
-            whole = whole.to(world.device).full_tensor()
+            whole = cast(DTensor, whole.to(world.device)).full_tensor()
             whole = whole.to("cpu", copy=True) if world.is_main else whole
         if world.is_main:
             gathered[name] = whole

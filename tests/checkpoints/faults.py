@@ -62,6 +62,10 @@ def kill_once(job, out, moment, rng):
     return doing if any(codes) else None
 
 
+def finish(job):
+    assert not any(job.exit_codes()), job.stderr
+
+
 def run_rounds(rounds, seed, folder):
     base = {
         "model_name": save_tiny_model("attention_dropout", train_tokenizer(), folder / "model"),
@@ -85,11 +89,11 @@ def run_rounds(rounds, seed, folder):
         rng, layout = random.Random(f"{seed} {number}"), list(LAYOUTS)[number % len(LAYOUTS)]
         unbroken, out = folder / layout, folder / f"round-{number}"
         if not unbroken.exists():
-            start(layout, unbroken).results()
+            finish(start(layout, unbroken))
         aims = ["save", *rng.choices(["start-up", "step", "save", "final save"], k=2)]
         rng.shuffle(aims)
         landed = [kill_once(start(layout, out), out, moment, rng) for moment in aims]
-        start(layout, out).results()
+        finish(start(layout, out))
         assert [line["step"] for line in record_of(out) if "loss" in line] == list(range(1, STEPS + 1)), out
         assert record_of(out) == record_of(unbroken), out
         assert weights_file(out) == weights_file(unbroken), out

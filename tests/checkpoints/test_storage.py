@@ -105,7 +105,7 @@ def test_loading_runs_no_code_from_a_checkpoint():
         DcpReader(Path("shard")).load_into({"weight": torch.zeros(1)})
 
     Path("shard/.metadata").write_bytes(pickle.dumps(MakesAFolder()))
-    with pytest.raises(InputError, match="refers to posix.mkdir"):
+    with pytest.raises(InputError, match=r"refers to posix\.mkdir"):
         DcpReader(Path("shard"))
     assert not Path("code-ran").exists()
 

@@ -59,7 +59,7 @@ def test_the_rope_settings_are_also_where_transformers_4_reads_them(settings):
 def test_a_failed_save_leaves_no_half_model_and_can_be_repeated(settings, monkeypatch):
     run = finetune.prepare(**settings)
 
-    def full_disk(folder):
+    def full_disk(folder, **_):
         Path(folder, "config.json").write_text("{}")
         raise OSError(28, "No space left on device")
 

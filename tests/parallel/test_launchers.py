@@ -34,6 +34,7 @@ SCENARIOS["resumed"] = (
     "float32",
     "float32",
 )
+PRECISION_FLAGS = {"mixed_precision", "model_dtype"}
 FSDP_CONFIG = {"fsdp_version": 2, "fsdp_reshard_after_forward": True, "fsdp_offload_params": True}
 LAUNCHES = {
     "ddp": ({"distributed_type": "MULTI_GPU", "mixed_precision": "bf16"}, None),
@@ -78,10 +79,14 @@ def test_the_scenarios_under_accelerate(settings, launch):
 
     assert finished.stderr.count("DeepSpeed itself does not run") == (len(SCENARIOS) if zero else 0)
     assert_same_as_one_process(settings, "accumulation")
-    for name, (_, weights, compute) in SCENARIOS.items():
+    for name, (changes, weights, compute) in SCENARIOS.items():
         held = {"sharded": launch != "ddp", "weights": f"torch.{weights}", "compute": [f"torch.{compute}"]}
         assert [json.loads(Path(name, f"rank{rank}.json").read_text()) for rank in (0, 1)] == [held, held]
         assert math.isfinite(json.loads(Path(name, "eval_metrics.json").read_text())["eval_loss"])
+        precision = {"mixed_precision": "bf16"} | {key: changes[key] for key in changes.keys() & PRECISION_FLAGS}
+        finetune.main(
+            **settings | precision | {"batch_size_training": 4, "output_dir": "alone", "overwrite_output_dir": True}
+        )
         for key, noise in (("loss", 0.01), ("grad_norm", 0.05)):
             assert [line[key] for line in metrics(name)] == pytest.approx(
                 [line[key] for line in metrics("alone")], rel=noise

@@ -1,0 +1,68 @@
+"""The docs match the product. Run as a module, this regenerates the settings page."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import finetune.commands
+from finetune.cli import run_command
+from finetune.config.describe import reference_tables
+from tests.support.tiny import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SETTINGS_PAGE = ROOT / "docs" / "settings.md"
+
+
+def settings_page():
+    introduction, marker, _ = SETTINGS_PAGE.read_text().partition("-->\n")
+    return f"{introduction}{marker}\n{reference_tables()}"
+
+
+def test_the_settings_page_is_current():
+    assert SETTINGS_PAGE.read_text() == settings_page(), "run python -m tests.test_docs"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.fixture
+def on_a_tiny_model(monkeypatch, tiny_model):
+    load_settings = finetune.commands.load_settings
+    tiny = {"model_name": tiny_model(), "max_new_tokens": 4}
+    monkeypatch.setattr(finetune.commands, "load_settings", lambda given: load_settings(given | tiny))
+    Path("data").symlink_to(ROOT / "data")
+
+
+def test_the_demo_shows_loss_and_summaries_before_and_after(on_a_tiny_model, capsys):
+    assert run_command([]) == 0
+    shown = capsys.readouterr().out
+    before, after = map(float, re.search(r"eval loss +([\d.]+) -> ([\d.]+)", shown).groups())
+    assert after < before
+    assert [len(re.findall(f"^{label} ", shown, re.MULTILINE)) for label in ("reference", "before", "after")] == [4] * 3
+
+
+def test_the_readmes_command(on_a_tiny_model):
+    [command] = re.findall(r"^python -m finetune (.*)", PAGES[0].read_text().replace("\\\n", ""), re.MULTILINE)
+    assert run_command(shlex.split(command)) == 0
+    assert run_command([*shlex.split(command), "--resume_from_checkpoint", "auto"]) == 0
+    assert Path("runs/first/adapter_model.safetensors").exists()
+
+
+def test_the_python_pages_example(on_a_tiny_model):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["results"]["steps"] == 17
+
+
+if __name__ == "__main__":
+    SETTINGS_PAGE.write_text(settings_page())

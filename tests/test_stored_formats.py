@@ -1,0 +1,35 @@
+"""Each folder in tests/fixtures is a stopped run in one version of the formats, and has to stay resumable.
+
+It holds a model, its data, the run, and the last evaluation loss of the same run when it was not stopped.
+"""
+
+import json
+import shutil
+
+import pytest
+
+import finetune
+from finetune.checkpoints import manifest
+from finetune.tracking import folder
+from tests.support.runs import metrics
+from tests.support.tiny import ROOT
+
+FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format-*"))
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_stored_run_resumes_to_its_unbroken_result(fixture, tmp_path, capsys):
+    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+    before = metrics("run")
+    results = finetune.main(config="config.yaml", resume_from_checkpoint="auto")
+    assert "Resuming from run/checkpoint-3" in capsys.readouterr().err
+    assert metrics("run")[:3] == before
+    assert results["eval_loss"] == pytest.approx(float((fixture / "eval_loss.txt").read_text()), abs=1e-4)
+
+
+def test_the_current_formats_have_a_fixture():
+    versions = [
+        json.loads((FIXTURES[-1] / "run" / name).read_text())["format_version"]
+        for name in ("run.json", "checkpoint-3/checkpoint.json")
+    ]
+    assert versions == [folder.FORMAT_VERSION, manifest.FORMAT_VERSION]
