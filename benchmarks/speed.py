@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--dataset", default="samsum_dataset", help="a file of SAMSum rows; by default, the Hub's")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in each run")
+    parser.add_argument("--steps", type=int, default=6, help="timed steps in each run")
     parser.add_argument("--warmup", type=int, default=2, help="untimed steps before them")
     parser.add_argument("--peers", nargs="+", default=USUAL_PEERS, choices=[*CONTENDERS.keys() - {OURS}, "all"])
     arguments = parser.parse_args()

@@ -44,7 +44,8 @@ def ending_together() -> Iterator[Callable[[Callable[[], int]], int]]:
     Yields `report_once(report)`, which calls `report` on the first rank to fail and returns its exit code on all.
     """
     store, finished = job_store(), threading.Event()
-    watched = store.clone()  # a connection of its own, which no blocking call holds up
+    # A connection of its own, which no blocking call holds up.
+    watched = store.clone()  # type: ignore[attr-defined]
 
     def watch() -> None:
         try:
