@@ -1,6 +1,7 @@
 """The command line: parse, dispatch, and turn errors into exit codes."""
 
 import functools
+import io
 import operator
 import os
 import re
@@ -22,6 +23,8 @@ _FLAG = re.compile(r"--|-[A-Za-z]")
 
 
 def entry_point() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an accent in an answer must not fail a finished run
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         sys.exit(run_command(sys.argv[1:]))
 

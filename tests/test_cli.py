@@ -15,8 +15,8 @@ from tests.support.runs import LORA, command, flags, metrics, python
 from tests.support.tiny import write_jsonl
 
 
-class Parsed(Exception):
-    pass
+class Parsed(BaseException):
+    """Gets past the command's own error handling."""
 
 
 @pytest.fixture
@@ -136,6 +136,13 @@ def test_data_cannot_steer_the_terminal(settings, capsys):
     assert cli.run_command(flags(settings | changes)) == 0
     out, err = capsys.readouterr()
     assert r"\x1b[2J[bold]" in out and "[red]a.jsonl" in err and "\x1b" not in out + err
+
+
+def test_results_print_in_an_ascii_locale(settings):
+    data = write_jsonl("accents.jsonl", [{"dialogue": "Zoë: hi", "summary": "Zoë waves."}])
+    changes = {"eval_dataset": data, "generation_samples": 1, "max_new_tokens": 2, "max_train_step": 1}
+    finished = command(*flags(settings | changes), env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert finished.returncode == 0 and r"Zo\xeb waves." in finished.stdout, finished.stderr
 
 
 def test_the_python_api_is_small():

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +11,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from finetune.errors import InputError, first_line
+from finetune.model.loss_scale import LossScale
 from finetune.tracking.records import EvalRecord, History, StepRecord
 
 FORMAT_VERSION = 1
@@ -34,23 +37,22 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int
     run: dict[str, Any]  # as in run.json
-    loss_scaler: dict[str, Any]
+    loss_scale: LossScale
     answers_before: list[str]
     files: dict[str, FileEntry]
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
         try:
-            content = json.loads((checkpoint / MANIFEST).read_bytes())
+            with _reading(checkpoint / MANIFEST):
+                content = json.loads((checkpoint / MANIFEST).read_bytes())
             version = content["format_version"]
             if isinstance(version, int) and version > FORMAT_VERSION:
                 raise InputError(f"{checkpoint} has format {version}, from a newer finetune. Upgrade to resume it.")
             if content.pop("sha256") != _digest(content):
                 raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
             return cls.model_validate(content)
-        except FileNotFoundError:
-            raise DamagedCheckpoint(f"{MANIFEST} is missing") from None
-        except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError, ValidationError) as error:
+        except (json.JSONDecodeError, UnicodeError, LookupError, TypeError, ValidationError) as error:
             raise DamagedCheckpoint(f"{MANIFEST} is unreadable ({first_line(error)})") from error
 
     def to_json(self) -> str:
@@ -60,13 +62,23 @@ class Manifest(BaseModel):
     def verify(self, checkpoint: Path, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the files."""
         for name, expected in sorted(self.files.items())[rank::ranks]:
-            path = checkpoint / name
-            if not path.is_file():
-                raise DamagedCheckpoint(f"{name} is missing")
-            if path.stat().st_size != expected.size:
-                raise DamagedCheckpoint(f"{name} has {path.stat().st_size:,} bytes instead of {expected.size:,}")
-            if FileEntry.of(path) != expected:
+            with _reading(checkpoint / name):
+                found = FileEntry.of(checkpoint / name)
+            if found.size != expected.size:
+                raise DamagedCheckpoint(f"{name} has {found.size:,} bytes instead of {expected.size:,}")
+            if found != expected:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A missing file is damage. Any other failure may pass, and must not cost a good checkpoint."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{path.name} is missing") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the storage and its permissions.") from error
 
 
 def trainer_state_json(history: History, total_steps: int, steps_per_epoch: int) -> str:

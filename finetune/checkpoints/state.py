@@ -1,7 +1,7 @@
 """The state of training, to and from a checkpoint's tensors."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from finetune.errors import InputError
+from finetune.model.loss_scale import LossScale
 from finetune.weights.dcp_reader import DcpReader
 
 
@@ -18,12 +19,12 @@ class TrainingState:
 
     trained: dict[str, nn.Parameter]
     optimizer: Optimizer
-    scaler: torch.amp.GradScaler
+    loss_scale: LossScale
 
     @classmethod
-    def of(cls, model: nn.Module, optimizer: Optimizer, scaler: torch.amp.GradScaler) -> Self:
+    def of(cls, model: nn.Module, optimizer: Optimizer, loss_scale: LossScale) -> Self:
         return cls(
-            {name: weight for name, weight in model.named_parameters() if weight.requires_grad}, optimizer, scaler
+            {name: weight for name, weight in model.named_parameters() if weight.requires_grad}, optimizer, loss_scale
         )
 
     def snapshot(self, is_main: bool) -> dict[str, torch.Tensor]:
@@ -39,7 +40,7 @@ class TrainingState:
             if is_main or isinstance(tensor, DTensor)
         }
 
-    def restore(self, reader: DcpReader, scaler_state: dict[str, Any]) -> None:
+    def restore(self, reader: DcpReader, loss_scale: LossScale) -> None:
         targets = {f"model.{name}": parameter.detach() for name, parameter in self.trained.items()}
         if differing := sorted(targets.keys() ^ {key for key in reader.tensors if key.startswith("model.")}):
             raise InputError(
@@ -57,5 +58,4 @@ class TrainingState:
                     else torch.zeros(entry.size, dtype=entry.properties.dtype, device=parameter.device)
                 )
         reader.load_into(targets)
-        if scaler_state:
-            self.scaler.load_state_dict(scaler_state)
+        self.loss_scale.scale, self.loss_scale.good_steps = loss_scale.scale, loss_scale.good_steps

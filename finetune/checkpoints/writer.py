@@ -5,8 +5,10 @@ import shutil
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +44,20 @@ class CheckpointWriter:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def save(self, history: History) -> None:
-        """Copy the state and return. At most one copy is held, so an earlier save has to finish first."""
+        """Copy the state and return. At most one copy is held, so an earlier save has to finish first.
+
+        Step 0, and a step that is already saved, need no checkpoint.
+        """
         started = time.perf_counter()
         self.wait()
+        path = checkpoint_path(self._folder, history.steps_done)
+        if not history.steps_done or self._world.on_main(path.exists):
+            return
         tensors = self._state.snapshot(self._world.is_main)
         manifest = Manifest(
             step=history.steps_done,
             run=self._run,
-            loss_scaler=self._state.scaler.state_dict(),
+            loss_scale=replace(self._state.loss_scale),
             answers_before=history.answers_before,
             files={},
         )
@@ -60,8 +68,9 @@ class CheckpointWriter:
 
     def wait(self) -> None:
         """Return when the last save is on the disk, or raise its error."""
-        pending, self._pending = self._pending, None
-        if pending is not None:
+        if self._pending is not None:
+            futures.wait([self._pending])  # if this is interrupted, the save is still known to be running
+            pending, self._pending = self._pending, None
             pending.result()
 
     def _write(self, tensors: dict[str, torch.Tensor], manifest: Manifest, history: History) -> None:
@@ -74,7 +83,9 @@ class CheckpointWriter:
 
         try:
             with _explained(final):
-                dcp.save(tensors, checkpoint_id=partial, process_group=world.group, no_dist=world.size == 1)
+                # Copying ahead would open a CUDA context on GPU 0 from every rank's thread.
+                storage = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+                dcp.save(tensors, storage_writer=storage, process_group=world.group, no_dist=world.size == 1)
             tensors.clear()
             for files in world.on_each(own_files):
                 manifest.files |= files

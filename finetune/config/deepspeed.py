@@ -17,7 +17,7 @@ _RENAMED = {
     "scheduler.params.warmup_num_steps": "warmup_steps",
     "scheduler.params.total_num_steps": "max_train_step",
 }
-_STAGES = {0: None, 1: "SHARD_GRAD_OP", 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}
+_STAGES = {"0": None, "1": "SHARD_GRAD_OP", "2": "SHARD_GRAD_OP", "3": "FULL_SHARD"}
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 # The values that say what we do anyway.
 _ALREADY_SO: dict[str, list[Any]] = {
@@ -61,7 +61,7 @@ _TUNING = (
 
 def deepspeed_settings(file: str, processes: int) -> dict[str, Any]:
     """A value of "auto" leaves the matter to our own settings, as it does in transformers."""
-    config = {key: value for key, value in _flattened(_read(file)) if value != "auto"}
+    config = {key: value for key, value in _flattened(_read(file)) if value not in ("auto", None)}
     settings = {ours: config.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in config}
     settings |= _sharding(config) | _precision(file, config) | _batch(file, config, settings, processes)
     if (clipping := config.pop("gradient_clipping", None)) is not None:
@@ -96,14 +96,14 @@ def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _harmless(key: str, config: dict[str, Any]) -> bool:
-    usual = next((values for pattern, values in _ALREADY_SO.items() if fnmatchcase(key, pattern)), [False, None])
+    usual = next((values for pattern, values in _ALREADY_SO.items() if fnmatchcase(key, pattern)), [False])
     return config[key] in usual or any(fnmatchcase(key, pattern) for pattern in _TUNING)
 
 
 def _sharding(config: dict[str, Any]) -> dict[str, Any]:
-    if config.get("zero_optimization.stage") not in list(_STAGES):
+    if str(config.get("zero_optimization.stage")) not in _STAGES:
         return {}
-    strategy = _STAGES[config.pop("zero_optimization.stage")]
+    strategy = _STAGES[str(config.pop("zero_optimization.stage"))]
     if strategy is None:
         return {"enable_fsdp": False}
     offload = pin = False

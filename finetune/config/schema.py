@@ -1,7 +1,7 @@
 """The one schema behind flags, YAML files, Python keywords, `--help` and the reference page."""
 
 import os
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -58,6 +58,8 @@ class Section(BaseModel):
             raise ValueError("it should be a number")
         if type(None) in get_args(declared) and value in ("", "~", "null", "none", "None"):
             return None
+        if get_origin(declared) is Literal and isinstance(value, str):
+            return next((choice for choice in get_args(declared) if choice.lower() == value.lower()), value)
         return value
 
 

@@ -34,7 +34,6 @@ class Splits:
     def describe(self) -> dict[str, Any]:
         return {
             "fingerprint": self.train.fingerprint(),
-            "eval_fingerprint": self.evaluation.fingerprint() if self.evaluation else None,
             "sources": [asdict(report) for report in self.reports],
         }
 

@@ -1,5 +1,6 @@
 """Scoring a model on a run's evaluation data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,9 @@ class Evaluator:
     settings: Settings
     world: World
 
-    def loss(self) -> float:
-        return evaluation_loss(self.scorer, self.loader, self.settings.max_eval_step, self.world)
+    def loss(self, between_chunks: Callable[[], None] = lambda: None) -> float:
+        """`between_chunks` may raise, to give the evaluation up."""
+        return evaluation_loss(self.scorer, self.loader, self.settings.max_eval_step, self.world, between_chunks)
 
     def answers(self) -> list[str]:
         """The model's answers to the first `generation_samples` rows."""

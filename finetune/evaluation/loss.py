@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -12,15 +13,18 @@ from finetune.model.work import divide_work
 from finetune.parallel.world import World
 
 # However small --val_batch_size is, the model gets full micro-batches.
-_BATCHES_AT_ONCE = 64
+_BATCHES_AT_ONCE = 16
 
 
-def evaluation_loss(scorer: Scorer, loader: BatchLoader, max_batches: int, world: World) -> float:
+def evaluation_loss(
+    scorer: Scorer, loader: BatchLoader, max_batches: int, world: World, between_chunks: Callable[[], None]
+) -> float:
     batches = itertools.islice(loader, max_batches or None)
     total, targets = 0.0, 0
     scorer.model.eval()
     with torch.no_grad(), scorer.active():
         while some := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
+            between_chunks()
             work = divide_work(some, scorer.token_budget, world)
             total += float(sum(scorer.losses(batch).sum() * batch.weight for batch in work.micro_batches))
             targets += work.target_tokens

@@ -70,10 +70,11 @@ def _sharded(
 
 
 def _blocks(transformer: PreTrainedModel) -> list[nn.Module]:
-    """The decoder layers."""
-    return [
-        module for module in transformer.modules() if type(module).__name__ in (transformer._no_split_modules or ())
-    ]
+    """The decoder layers; and the embedding and the head, unless they are one weight."""
+    layer_classes = transformer._no_split_modules or ()
+    layers = [module for module in transformer.modules() if type(module).__name__ in layer_classes]
+    ends = [transformer.get_input_embeddings(), transformer.get_output_embeddings()]
+    return layers if set(ends[0].parameters()) & set(ends[1].parameters()) else layers + ends
 
 
 def _checkpoint_activations(transformer: PreTrainedModel) -> None:

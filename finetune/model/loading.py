@@ -11,6 +11,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -112,6 +113,7 @@ def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
     stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
     if tokenizer.eos_token_id not in stops:
         model.generation_config.eos_token_id = [*stops, tokenizer.eos_token_id]
+    _make_saveable(model)
     rows = model.config.vocab_size
     if len(tokenizer) <= rows:
         return
@@ -121,6 +123,16 @@ def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
     for end in (model.get_input_embeddings(), model.get_output_embeddings()):
         for parameter in end.parameters():
             assign(parameter, grown(parameter.detach()[:rows], len(parameter)))
+
+
+def _make_saveable(model: PreTrainedModel) -> None:
+    """transformers loads a generation config that contradicts itself, and refuses to save it after training."""
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        log.warning("The model's generation config is inconsistent, so only its start and stop tokens are kept.")
+        kept = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id")}
+        model.generation_config = GenerationConfig(**kept)
 
 
 def grown(known: torch.Tensor, rows: int) -> torch.Tensor:

@@ -56,17 +56,21 @@ def _disagreement(model: Model, precision: Precision, samples: Samples, device: 
     stock, fast = StockScorer(model, model, precision), FastScorer(model, model, precision, 2 * _PROBE_TOKENS)
     layout = SampleLayout((len(first.input_ids), len(second.input_ids)))
     head_outputs: list[torch.Tensor] = []
+    failure = None
     model.eval()
     with torch.no_grad():
-        expected = torch.cat([stock.losses(MicroBatch.of([probe], device)) for probe in (first, second)])
         head = transformer_of(model).get_output_embeddings()
         try:
             with fast.active(), head.register_forward_hook(lambda _, __, output: head_outputs.append(output.clone())):
                 losses = fast.losses(MicroBatch.of([first, second], device), layout)
                 beside_another = fast.losses(MicroBatch.of([other_first, second], device))
         except Exception as error:  # an unfamiliar architecture or a faulty kernel can fail in any way
-            return first_line(error)
+            failure = first_line(error)
+        # Last, since a whole forward pass also puts back the shards that a broken one leaves gathered.
+        expected = torch.cat([stock.losses(MicroBatch.of([probe], device)) for probe in (first, second)])
 
+    if failure:
+        return failure
     if not expected.isfinite().all():
         return None  # the model is at fault, and the first step will say so
     if not head_outputs or not torch.equal(head_outputs[0], losses):

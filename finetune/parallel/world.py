@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -23,7 +24,7 @@ class World:
     rank: int
     size: int
     device: torch.device
-    group: dist.ProcessGroup | None = None  # None is the default group
+    group: dist.ProcessGroup | None = None  # for what the hosts tell each other; None in one process
 
     @property
     def is_main(self) -> bool:
@@ -60,14 +61,13 @@ class World:
             return action()
         nodes = self.gather((os.environ.get("GROUP_RANK"), socket.gethostname()))
         leader = nodes.index(nodes[self.rank])
-        group = _host_group("nodes")
         result: list[Any] = [None]
         self.on_each(lambda: result.insert(0, action()) if self.rank == leader else None)
         if self.rank != leader:
-            dist.recv_object_list(result, leader, group)
+            dist.recv_object_list(result, leader, self.group)
         for rank in range(self.size):
             if self.rank == leader != rank and nodes[rank] == nodes[leader]:
-                dist.send_object_list(result[:1], rank, group)
+                dist.send_object_list(result[:1], rank, self.group)
         shared: T = result[0]
         return shared
 
@@ -98,12 +98,14 @@ def join_world(requested_device: str, needs_group: bool) -> World:
         raise InputError(
             "These processes were forked from one that had already trained with FSDP. Restart it, then launch."
         )
-    return World(dist.get_rank(), dist.get_world_size(), device)
+    size = dist.get_world_size()
+    return World(dist.get_rank(), size, device, _host_group("foreground") if size > 1 else None)
 
 
 @functools.cache
 def _host_group(purpose: str) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", group_desc=purpose)
+    """Patient, since ranks wait here while one of them downloads or saves a large model."""
+    group: dist.ProcessGroup = dist.new_group(timeout=timedelta(hours=12), backend="gloo", group_desc=purpose)
     return group
 
 

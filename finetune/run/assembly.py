@@ -54,14 +54,14 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     cadence = plan_cadence(settings, train_loader)
     warn_of_risks(settings, config, train_loader, cadence)
     weights_fingerprint = world.once_per_node(lambda: model_fingerprint(settings))
-    inputs = describe_inputs(settings, splits, encoder, weights_fingerprint, cadence, rows_per_step)
+    inputs = describe_inputs(settings, splits, encoder, weights_fingerprint, cadence, rows_per_step, eval_loader)
     check_same_run(settings, inputs, checkpoint, folder, world)
 
     torch.manual_seed(settings.seed)
     built = build_model(settings, config, tokenizer, precision, world)
     scorer = choose_scorer(built.model, built.layout.module, precision, splits.train, settings, world)
     step = build_step(scorer, built.layout, precision, settings, cadence.steps_per_epoch, cadence.total_steps, world)
-    state = TrainingState.of(built.model, step.optimizer, step.scaler)
+    state = TrainingState.of(built.model, step.optimizer, step.loss_scale)
     history = resumed_history(checkpoint, state, step, inputs)
 
     description = inputs | describe_execution(built.layout, precision, scorer, world)

@@ -69,9 +69,8 @@ def check_same_run(
         raise InputError("The nodes read different data or weights. Give all of them the same files.")
     if checkpoint is not None:
         _check_checkpoint(checkpoint, settings, inputs)
-    elif folder.continues:
-        folder.continues = world.on_main(lambda: _is_restart(folder.earlier_run(), settings, inputs))
-        world.on_main(folder.check)
+    else:
+        world.on_main(folder.start_afresh)
 
 
 def resumed_history(
@@ -81,11 +80,11 @@ def resumed_history(
     if checkpoint is None:
         return History()
     manifest = checkpoint.manifest
-    step.world.on_each(lambda: state.restore(DcpReader(checkpoint.path), manifest.loss_scaler))
+    step.world.on_each(lambda: state.restore(DcpReader(checkpoint.path), manifest.loss_scale))
     step.advance_schedule(manifest.step)
     history = read_history(checkpoint.path, manifest)
-    if manifest.run["data"]["eval_fingerprint"] != inputs["data"]["eval_fingerprint"]:
-        log.warning("The evaluation data has changed, so the earlier evaluations are dropped from the history.")
+    if manifest.run["evaluation"] != inputs["evaluation"]:
+        log.warning("The evaluated rows have changed, so the earlier evaluations are dropped from the history.")
         return History(list(history.steps), history.steps_done)
     return history
 
@@ -107,14 +106,6 @@ def _check_checkpoint(checkpoint: Checkpoint, settings: Settings, inputs: Mappin
             log.info(f"From here on, {change}.")
     if steps != saved["plan"]["steps"] and settings.lr_scheduler in ("cosine", "linear"):
         log.info(f"The {settings.lr_scheduler} schedule now spans {steps:,} steps, so the learning rate jumps.")
-
-
-def _is_restart(earlier: Mapping[str, Any], settings: Settings, inputs: Mapping[str, Any]) -> bool:
-    """Whether a folder's run.json describes this very run, which then ended before its first checkpoint."""
-    try:
-        return not _other_inputs(earlier, inputs) and _changes(earlier, settings).keys() <= set(_UNREMARKABLE)
-    except (LookupError, TypeError, AttributeError):  # some other program's run.json
-        return False
 
 
 def _changes(saved: Mapping[str, Any], settings: Settings) -> dict[str, str]:

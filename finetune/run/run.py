@@ -73,7 +73,12 @@ class Run:
                 finished = self._loop.run(history, [*trackers, display], lambda: bool(signals))
             if not finished:
                 command = resume_command(self._settings, str(self._folder.path))
-                raise Stopped(f"Stopped after step {history.steps_done}, which is saved. To go on:\n  {command}")
+                when = (
+                    f"after step {history.steps_done}, which is saved"
+                    if history.steps_done
+                    else "before the first step"
+                )
+                raise Stopped(f"Stopped {when}. To go on:\n  {command}")
             started = time.perf_counter()
             if self._settings.save_model:
                 with quiet_transformers():
@@ -101,8 +106,9 @@ class Run:
     @contextmanager
     def _tracked(self) -> Iterator[list[Tracker]]:
         with ExitStack() as stack:
-            self._world.on_main(lambda: stack.enter_context(self._folder.claimed(self._description, self._history)))
-            self._world.on_each(self._folder.check_shared)
+            claim = self._folder.claimed(self._description, self._history)
+            attempt = self._world.on_main(lambda: stack.enter_context(claim))
+            self._world.on_each(lambda: self._folder.check_shared(attempt))
             yield [self._folder] if self._world.is_main else []
 
     def _final_evaluation(self) -> dict[str, Any]:

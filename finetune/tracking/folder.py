@@ -1,5 +1,6 @@
 """A run's folder: whether it may be used, and the records in it."""
 
+import itertools
 import json
 import logging
 import os
@@ -43,8 +44,17 @@ _RUN_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "additional_chat_templates",
-    "checkpoint-*.superseded",
+    "checkpoint-*.superseded*",
+    # Written by transformers 4, and still read.
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "merges.txt",
+    "vocab.json",
+    "pytorch_model*.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.bin",
 )
+_MODEL_FILES = ("config.json", "adapter_config.json")
 _LEFT_BY_A_KILL = (".checkpoint-*.partial", ".saving-*")
 _CHECKPOINT_NAME = re.compile(r"checkpoint-([1-9][0-9]*)")
 _SECONDS_FOR_SHARED_STORAGE = 60
@@ -74,6 +84,7 @@ class RunFolder:
         self.path = Path(settings.output_dir).expanduser() if settings.output_dir else resumed or _new_path(settings)
         # Whether what the folder holds is this run's own past.
         self.continues = resumed is not None and resumed.resolve() == self.path.resolve()
+        self._last_seen = self._progress()
 
     def check(self) -> None:
         """Refuse a folder that cannot be written, or not without losing something."""
@@ -98,15 +109,15 @@ class RunFolder:
                 f"Choose another --output_dir, {resume}or add --overwrite_output_dir to replace it."
             )
 
-    def earlier_run(self) -> dict[str, Any]:
-        """The content of run.json, if there is one."""
-        with suppress(OSError, ValueError):
-            return dict(json.loads((self.path / "run.json").read_bytes()))
-        return {}
+    def start_afresh(self) -> None:
+        """With no checkpoint to go on from, an attempt that left no result may be repeated in place."""
+        has_result = any((self.path / name).exists() for name in (*_MODEL_FILES, "eval_metrics.json"))
+        self.continues = self.continues and self._attempt() is not None and not has_result
+        self.check()
 
     @contextmanager
-    def claimed(self, description: Mapping[str, Any], history: History) -> Iterator[None]:
-        """Hold the folder against other runs, and bring it to the point that `history` has reached."""
+    def claimed(self, description: Mapping[str, Any], history: History) -> Iterator[str]:
+        """Hold the folder against other runs, and bring it to the point of `history`. Yields this attempt's id."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
@@ -116,27 +127,34 @@ class RunFolder:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from error
         with lock:
             self.check()
+            if self.continues and self._progress() != self._last_seen:
+                raise InputError(
+                    f"Another run has written to {self.path} since this one read it. Start this one again."
+                )
+            attempt = secrets.token_hex(8)
             with self._writing():
                 for leftover in [path for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)]:
                     shutil.rmtree(leftover)
-                if self.continues:
-                    self._set_aside_checkpoints(after=history.steps_done)
-                else:
+                if not self.continues:
                     for stale in self._run_files():
                         remove_folder(stale) if stale.is_dir() else stale.unlink()
-                self.write_json("run.json", {"format_version": FORMAT_VERSION, **description})
+                elif history.steps_done < description["plan"]["steps"]:
+                    self._retire_results()
+                self._set_aside_checkpoints(after=history.steps_done)
+                self.write_json("run.json", {"format_version": FORMAT_VERSION, "attempt": attempt, **description})
                 write_durably(self.path / "metrics.jsonl", "".join(map(_line, history.records)))
             self.continues = True
-            yield
+            try:
+                yield attempt
+            finally:
+                self._last_seen = self._progress()
 
-    def check_shared(self) -> None:
+    def check_shared(self, attempt: str) -> None:
         """Every rank writes its shards here, and the first has to find them."""
         deadline = time.monotonic() + _SECONDS_FOR_SHARED_STORAGE
-        while not (self.path / "run.json").exists():
+        while self._attempt() != attempt:
             if time.monotonic() > deadline:
-                raise InputError(
-                    f"Not all nodes see the same {self.path}. Put --output_dir on storage that they share."
-                )
+                raise InputError(f"Not all nodes see the same {self.path}. Put --output_dir on shared storage.")
             time.sleep(0.5)
 
     def record(self, record: Record) -> None:
@@ -147,13 +165,25 @@ class RunFolder:
         with self._writing():
             write_durably(self.path / name, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
+    def _attempt(self) -> str | None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return str(json.loads((self.path / "run.json").read_bytes())["attempt"])
+        return None
+
+    def _progress(self) -> tuple[str | None, list[int]]:
+        return self._attempt(), list(checkpoints_in(self.path))
+
+    def _retire_results(self) -> None:
+        (self.path / "eval_metrics.json").unlink(missing_ok=True)
+        if any((self.path / name).exists() for name in _MODEL_FILES):
+            log.info(f"The model at the top of {self.path} stays the earlier one until this run saves its own.")
+
     def _set_aside_checkpoints(self, after: int) -> None:
         """Later checkpoints belong to a future that is now rewritten, and `auto` must not find them."""
         for step, path in checkpoints_in(self.path).items():
             if step > after:
-                aside = path.with_name(f"{path.name}.superseded")
-                shutil.rmtree(aside, ignore_errors=True)
-                path.rename(aside)
+                names = (f"{path.name}.superseded{number or ''}" for number in itertools.count())
+                aside = path.rename(next(self.path / name for name in names if not (self.path / name).exists()))
                 log.info(f"Renamed {path} to {aside.name}. Delete it once it is not needed.")
 
     def _run_files(self) -> list[Path]:
@@ -186,7 +216,8 @@ def _resumed_folder(settings: Settings) -> Path | None:
         return path
     # A checkpoint that was copied out of its run lies in a folder that is not ours to write.
     run = path.parent if path.name else path.absolute().parent
-    return run if (run / "run.json").exists() or run == Path(settings.output_dir or "/").expanduser() else None
+    is_output_dir = settings.output_dir and run.resolve() == Path(settings.output_dir).expanduser().resolve()
+    return run if is_output_dir or (run / "run.json").exists() else None
 
 
 def _new_path(settings: Settings) -> Path:

@@ -33,7 +33,7 @@ class Cadence:
 class Loop:
     step: TrainingStep
     loader: BatchLoader
-    evaluate: Callable[[], float] | None
+    evaluate: Callable[[Callable[[], None]], float] | None
     checkpoints: CheckpointWriter
     cadence: Cadence
 
@@ -44,27 +44,36 @@ class Loop:
             for tracker in (history, *trackers):
                 tracker.record(record)
 
+        def stop_if_asked() -> None:
+            # Signals and failed saves reach the ranks at different moments, and all must act at the same point.
+            if any(self.step.world.gather(stop_requested() or self.checkpoints.failed)):
+                raise _StopAsked
+
         def evaluate_if_due() -> None:
             done = history.steps_done
             if self.evaluate and self.cadence.evaluates_after(done) and done not in history.eval_losses:
-                report(EvalRecord(done, self.evaluate()))
+                report(EvalRecord(done, self.evaluate(stop_if_asked)))
 
         self.step.rehearse()
         try:
             evaluate_if_due()
             for index in range(history.steps_done, self.cadence.total_steps):
+                stop_if_asked()
                 report(self.step(self.loader, index))
-                # Signals and failed saves reach the ranks at different moments, and all must act at one step.
-                if any(self.step.world.gather(stop_requested() or self.checkpoints.failed)):
-                    # A launcher allows seconds, so an evaluation that is due is left to the resumed run.
-                    self.checkpoints.save(history)
-                    return False
                 evaluate_if_due()
                 if self.cadence.saves_after(index + 1):
                     self.checkpoints.save(history)
+        except _StopAsked:
+            # A launcher allows only seconds, so an unfinished evaluation is left to the resumed run.
+            self.checkpoints.save(history)
+            return False
         finally:
             self.checkpoints.wait()
         return True
+
+
+class _StopAsked(Exception):
+    pass
 
 
 def _is_multiple(step: int, period: int) -> bool:

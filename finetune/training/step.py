@@ -16,6 +16,7 @@ from finetune.config.schema import Settings
 from finetune.data.loader import BatchLoader
 from finetune.data.micro_batches import MicroBatch
 from finetune.errors import TrainingError
+from finetune.model.loss_scale import LossScale
 from finetune.model.precision import Precision
 from finetune.model.scorers import Scorer
 from finetune.model.work import Work, divide_work
@@ -33,7 +34,7 @@ class TrainingStep:
     layout: Layout
     optimizer: Optimizer
     scheduler: LRScheduler
-    scaler: torch.amp.GradScaler
+    loss_scale: LossScale
     clip_norm: float | None
     seed: int
     world: World
@@ -50,6 +51,11 @@ class TrainingStep:
             if work.target_tokens:
                 loss = self._backward(work)
                 grad_norm = self._update(index + 1, loss)
+        except torch.OutOfMemoryError as error:
+            raise TrainingError(
+                f"Step {index + 1} ran out of memory. Lower --micro_batch_tokens (now {self.scorer.token_budget}) or "
+                "add --activation_checkpointing, which leave the result as it is; or use --use_peft or --enable_fsdp."
+            ) from error
         finally:
             self.optimizer.zero_grad()
         self.advance_schedule()
@@ -84,7 +90,7 @@ class TrainingStep:
             for batch in work.micro_batches:
                 with nullcontext() if batch is work.micro_batches[-1] else self.layout.accumulating():
                     loss = self.scorer.losses(batch).sum() * batch.weight
-                    self.scaler.scale(loss / work.target_tokens).backward()
+                    (loss * (self.loss_scale.factor / work.target_tokens)).backward()
                 total += loss.detach()
         return sum(self.world.gather(float(total))) / work.target_tokens
 
@@ -92,27 +98,28 @@ class TrainingStep:
         """Apply the gradients and return their norm, or None if fp16 overflowed and the step was skipped."""
         if not math.isfinite(loss):
             raise self._diverged(step, f"loss is {loss}")
-        self.scaler.unscale_(self.optimizer)
         parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
         gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
         squares = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).square().sum()
-        norm = math.sqrt(sum(self.world.gather(float(squares))) / self.layout.copies)
+        scale = self.loss_scale.factor
+        norm = math.sqrt(sum(self.world.gather(float(squares))) / self.layout.copies) / scale
         if not math.isfinite(norm):
-            if not self.scaler.is_enabled() or self.scaler.get_scale() <= 1:
+            if not self.loss_scale.back_off():
                 raise self._diverged(step, f"gradient's norm is {norm}")
-            self.scaler.update(self.scaler.get_scale() * self.scaler.get_backoff_factor())
             log.warning(
-                f"fp16 overflowed, so step {step} is skipped. The loss scale is now {self.scaler.get_scale():g}."
+                f"fp16 overflowed, so step {step} is skipped. The loss scale is now {self.loss_scale.factor:g}."
             )
             return None
         if self.clip_norm is not None and norm > self.clip_norm:
-            torch._foreach_mul_(gradients, self.clip_norm / norm)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+            scale *= norm / self.clip_norm
+        if scale != 1:
+            torch._foreach_div_(gradients, scale)
+        self.optimizer.step()
+        self.loss_scale.count_good_step()
         return norm
 
     def _diverged(self, step: int, finding: str) -> TrainingError:
-        precision = ", or use --mixed_precision bf16 or no" if self.scaler.is_enabled() else ""
+        precision = ", or use --mixed_precision bf16 or no" if self.loss_scale.enabled else ""
         return TrainingError(
             f"At step {step} the {finding}, so no update was made. Lower --lr or add --gradient_clipping{precision}."
         )
@@ -133,7 +140,7 @@ def build_step(
         layout=layout,
         optimizer=optimizer,
         scheduler=build_scheduler(optimizer, settings, steps_per_epoch, total_steps),
-        scaler=torch.amp.GradScaler(world.device.type, enabled=precision.compute == torch.float16),
+        loss_scale=LossScale(enabled=precision.compute == torch.float16),
         clip_norm=settings.gradient_clipping_threshold if settings.gradient_clipping else None,
         seed=settings.seed,
         world=world,

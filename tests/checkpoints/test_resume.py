@@ -90,8 +90,8 @@ def test_the_loss_scale_survives(settings):
     run.model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
     run.train()
     finetune.main(**settings | AUTO | {"num_epochs": 2})
-    scaler = json.loads(Path("out/checkpoint-6/checkpoint.json").read_text())["loss_scaler"]
-    assert (scaler["scale"], scaler["_growth_tracker"]) == (2**13, 3)
+    saved = json.loads(Path("out/checkpoint-6/checkpoint.json").read_text())["loss_scale"]
+    assert (saved["scale"], saved["good_steps"]) == (2**13, 3)
 
 
 def test_raising_num_epochs_extends_a_finished_run(settings, capsys):
@@ -153,10 +153,12 @@ def test_files_may_move_and_the_batch_may_be_split_otherwise(settings):
     assert_tensors_match(saved_weights(moved), saved_weights({"output_dir": "unbroken"}))
 
 
-def test_evaluations_of_other_data_are_not_mixed(settings, capsys):
+@pytest.mark.parametrize("change", [{"eval_dataset": "other.jsonl"}, {"max_eval_step": 1}], ids=str)
+def test_evaluations_of_other_rows_are_not_mixed(settings, change, capsys):
+    write_jsonl("other.jsonl", demo_rows("validation")[5:8])
     stop_at(settings, 4)
-    results = finetune.main(**settings | AUTO | {"eval_dataset": write_jsonl("e.jsonl", demo_rows("validation")[5:7])})
-    assert "evaluation data has changed" in capsys.readouterr().err
+    results = finetune.main(**settings | AUTO | change)
+    assert "evaluated rows have changed" in capsys.readouterr().err
     assert [line["step"] for line in metrics("out", "eval_loss")] == [6] and results["before"] == {}
 
 
@@ -166,15 +168,54 @@ def test_going_back_sets_later_checkpoints_aside(settings):
     names = {path.name.removeprefix("checkpoint-") for path in Path("out").glob("checkpoint-*")}
     assert names == {"2", "3", "3.superseded", "4.superseded", "6.superseded"}
     assert [line["learning_rate"] for line in metrics("out")] == [1e-3, 1e-3, 0.1]
+    assert not Path("out/eval_metrics.json").exists()
+    stop_at(settings | {"resume_from_checkpoint": "out/checkpoint-2"}, 1)
+    assert len(list(Path("out").glob("checkpoint-3.superseded*"))) == 2
 
 
-def test_auto_restarts_its_own_run_and_no_other(settings, capsys):
-    finetune.main(**settings | AUTO | {"save_model": False})
-    assert "starts afresh" in capsys.readouterr().err and not list(Path("out").glob("checkpoint-*"))
-    finetune.main(**settings | AUTO | {"save_model": False})
-    assert len(metrics("out")) == 6
+def test_auto_repeats_an_attempt_that_left_nothing_and_spares_a_finished_run(settings, capsys):
+    with pytest.raises(TrainingError):
+        finetune.main(**settings | AUTO | {"lr": 1e30})
+    finetune.main(**settings | AUTO)
+    assert capsys.readouterr().err.count("starts afresh") == 2 and len(metrics("out")) == 6
+    for checkpoint in Path("out").glob("checkpoint-*"):
+        shutil.rmtree(checkpoint)
     with pytest.raises(InputError, match="already holds a run"):
-        finetune.main(**settings | AUTO | {"lr": 0.1})
+        finetune.main(**settings | AUTO)
+
+
+def test_a_run_that_read_the_folder_too_early_does_not_rewind_it(settings):
+    stop_at(settings, 2)
+    late = finetune.prepare(**settings | AUTO)
+    finetune.main(**settings | AUTO)
+    with pytest.raises(InputError, match="since this one read it"):
+        late.train()
+    assert Path("out/checkpoint-6").exists()
+
+
+def test_a_checkpoint_copied_into_the_output_folder_is_kept(settings):
+    finetune.main(**settings | {"output_dir": "first"})
+    copy = Path(shutil.copytree("first/checkpoint-3", "out/checkpoint-3")).absolute()
+    finetune.main(**settings | {"resume_from_checkpoint": copy, "overwrite_output_dir": True})
+    assert copy.exists() and weights_file("out") == weights_file("first")
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_signal_does_not_wait_for_an_evaluation(settings, step):
+    settings |= {"eval_dataset": write_jsonl("many.jsonl", demo_rows("train")[20:80])}
+    finetune.main(**settings | {"output_dir": "unbroken"})
+    run = finetune.prepare(**settings)
+
+    def signal_while_evaluating(model, _):
+        if not model.training and run.scheduler.last_epoch == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    run.model.register_forward_pre_hook(signal_while_evaluating)
+    with pytest.raises(KeyboardInterrupt, match="after step 3" if step else "before the first step"):
+        run.train()
+    assert len(metrics("out")) == step and step not in [line["step"] for line in metrics("out", "eval_loss")]
+    finetune.main(**settings | AUTO)
+    assert (record_of("out"), weights_file("out")) == (record_of("unbroken"), weights_file("unbroken"))
 
 
 def test_a_checkpoint_does_not_overwrite_another_run(settings):

@@ -45,6 +45,10 @@ def test_a_groups_setting_answers_to_each_of_its_names(given):
     assert load(**given).lora_config.r == 4
 
 
+def test_choices_are_read_in_any_case():
+    assert load(batching_strategy="PADDING").batching_strategy == "padding"
+
+
 def test_flags_override_the_config_which_overrides_the_defaults():
     Path("c.yaml").write_text("train_config:\n  lr: 1e-3\nseed: 1\nlora_config:\n  r: 2\n  lora_alpha: 3\n")
     settings = load(config=Path("c.yaml"), seed=2, r=5)

@@ -59,6 +59,12 @@ def test_a_damaged_or_unfit_folder_is_explained(settings, model_copy, damage, me
         finetune.prepare(**settings)
 
 
+def test_an_inconsistent_generation_config_does_not_cost_the_final_model(settings, model_copy):
+    (model_copy / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "eos_token_id": 5}))
+    finetune.main(**settings | {"max_train_step": 1})
+    assert AutoModelForCausalLM.from_pretrained("out").generation_config.eos_token_id == [5, 0]
+
+
 def test_packing_a_vision_model_is_a_value_error(settings, model_copy):
     AutoConfig.for_model("mllama").save_pretrained(model_copy)
     with pytest.raises(ValueError, match="--batching_strategy padding"):

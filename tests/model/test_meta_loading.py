@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
@@ -133,3 +134,15 @@ def test_a_sharded_run_saves_the_names_and_config_of_the_original(settings, tiny
         assert load_file(f"{name}/model.safetensors").keys() == load_file(f"{original}/model.safetensors").keys()
         saved, first = (json.loads(Path(folder, "config.json").read_text()) for folder in (name, original))
         assert {key: saved[key] for key in first} == first
+
+
+def test_a_sharded_adapter_names_its_base_and_carries_grown_embeddings(settings, tokenizer):
+    larger = copy.deepcopy(tokenizer)
+    larger.add_tokens(["<a>"])
+    larger.save_pretrained("larger")
+    settings |= LORA | {"tokenizer_name": "larger"}
+    finetune.main(**settings | {"output_dir": "alone"})
+    Job(2, train_each, settings | FSDP | {"batch_size_training": 2}).results()
+    sharded, alone = (AutoPeftModelForCausalLM.from_pretrained(folder).state_dict() for folder in ("out", "alone"))
+    assert_tensors_match(sharded, alone)
+    assert len(sharded["base_model.model.lm_head.weight"]) == 513

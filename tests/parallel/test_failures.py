@@ -96,6 +96,6 @@ def train_on_own_disk(settings):
 
 def test_nodes_without_shared_storage_are_refused_before_training(settings):
     for rank in (0, 1):
-        Path(f"disk{rank}").mkdir()
-    job = Job(2, train_on_own_disk, settings, nodes=2)
-    assert job.exit_codes() == [2, 2] and "storage that they share" in job.stderr
+        finetune.main(**settings | {"output_dir": f"disk{rank}/out", "max_train_step": 1})
+    job = Job(2, train_on_own_disk, settings | {"overwrite_output_dir": True}, nodes=2)
+    assert job.exit_codes() == [2, 2] and "on shared storage" in job.stderr

@@ -109,18 +109,28 @@ def test_answers_of_2_and_50_tokens_on_two_ranks(settings):
     assert_matches(settings, (oracle.train(), trained(oracle.model), oracle.eval_loss()))
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_sharded_model_whose_fast_path_breaks_still_trains_every_weight(uneven, tiny_model, oracle_for, method):
+    settings = uneven | FSDP | METHODS[method] | split_over(2)
+    settings |= {"model_name": tiny_model("capped_attention"), "output_dir": "out"}
+    job = Job(2, train_each, settings)
+    job.results()
+    assert "stock path." in job.stderr
+    assert_matches(settings, oracle_for("capped_attention", method))
+
+
 def observe(settings):
     """This rank's share of the weights, and how often a layer is gathered and computed in a step of one micro-batch."""
     run = finetune.prepare(**settings)
     held = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in run.model.parameters()]
     layer, calls, gathered_after_forward = run.model.model.layers[0], [], []
-    layer.input_layernorm.register_forward_pre_hook(lambda *_: calls.append(1))
+    layer.input_layernorm.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].shape[1] > 1))
     run.model.model.norm.register_forward_pre_hook(
         lambda *_: gathered_after_forward.append(not isinstance(layer.input_layernorm.weight, DTensor))
     )
     run.train()
     share = sum(weight.numel() for weight in held) / run.model.num_parameters()
-    return share, gathered_after_forward[0], len(calls)
+    return share, gathered_after_forward[0], sum(calls)  # DDP's one-token rehearsal aside
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 
 import finetune
 from finetune.errors import TrainingError
+from finetune.model.loss_scale import LossScale
 from tests.support.oracle import assert_tensors_match, trained
 from tests.support.runs import LORA, metrics
 from tests.support.tiny import write_jsonl
@@ -102,6 +103,24 @@ def test_fp16_overflow_skips_the_step_and_rescales(settings, capsys):
     assert [step["grad_norm"] is None for step in metrics("out")] == [True, False]
     assert {int(state["step"]) for state in run.optimizer.state.values()} == {1}
     assert "step 1 is skipped. The loss scale is now 32768" in capsys.readouterr().err
+
+
+def test_the_loss_scale_grows_after_many_good_steps_and_only_with_fp16():
+    scales = [LossScale(enabled) for enabled in (True, False)]
+    for scale in scales:
+        for _ in range(2000):
+            scale.count_good_step()
+    assert [scale.factor for scale in scales] == [2**17, 1]
+
+
+def test_running_out_of_memory_names_the_remedies(settings):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    run = finetune.prepare(**settings | {"run_validation": False})
+    run.model.register_forward_pre_hook(exhaust)
+    with pytest.raises(TrainingError, match=r"Step 1 ran out of memory\. Lower --micro_batch_tokens"):
+        run.train()
 
 
 def test_a_concat_row_without_targets_makes_no_update(settings):
