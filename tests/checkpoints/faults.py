@@ -11,8 +11,10 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from finetune.tracking.folder import checkpoints_in
 from tests.support.ranks import Job, run_cli
 from tests.support.runs import flags, record_of, weights_file
 from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
@@ -27,36 +29,42 @@ LAYOUTS = {
 }
 
 
-def moments(out, step):
-    """Conditions on the run's folder, each of which marks the start of something to interrupt."""
+def text_of(path):
+    with suppress(FileNotFoundError):
+        return path.read_text()
+    return ""
+
+
+def kill_once(start, out, moment, rng):
+    """Start a job and kill one rank or all. Returns what it was doing, or None if it finished first."""
+    earlier_attempt = text_of(out / "run.json")
+    step = rng.randint(min(max(checkpoints_in(out), default=0) + 1, STEPS), STEPS)
+
+    def training():  # from here on, what the folder shows is this job's doing
+        return text_of(out / "run.json") != earlier_attempt
 
     def reached():
-        with suppress(FileNotFoundError):
-            return f'"step": {step},' in (out / "metrics.jsonl").read_text()
-        return False
+        return training() and f'"step": {step},' in text_of(out / "metrics.jsonl")
 
-    return {
+    def writing(pattern):
+        return training() and any(out.glob(pattern))
+
+    has_come, longest_delay = {
         "start-up": (lambda: True, 1.0),
         "step": (reached, 0.05),
-        "save": (lambda: reached() and any(out.glob(".checkpoint-*")), 0.02),
-        "final save": (lambda: any(out.glob(".saving-*")), 0.01),
-    }
-
-
-def kill_once(job, out, moment, rng):
-    """What the job was doing when it was killed, or None if it finished first."""
-    has_come, longest_delay = moments(out, rng.randint(1, STEPS))[moment]
-    delay, victim = rng.uniform(0, longest_delay), rng.choice([None, *range(len(job.processes))])
+        "save": (lambda: reached() and writing(".checkpoint-*"), 0.02),
+        "final save": (lambda: writing(".saving-*"), 0.01),
+    }[moment]
+    job = start()
+    delay, victim = rng.uniform(0, longest_delay), rng.choice([None, *job.processes])
     while job.running and not has_come():
         time.sleep(0.001)
     time.sleep(delay)
-    if victim is None:
+    if victim is None or not training():  # until the ranks have met, ending the others is the launcher's job
         job.kill()
-    else:  # the others have to notice, and end by themselves
-        job.processes[victim].kill()
-        if moment == "start-up":  # before they have met, that is the launcher's job
-            job.kill()
-    doing = "during a save" if any(out.glob(".checkpoint-*")) or any(out.glob(".saving-*")) else "between saves"
+    else:
+        victim.kill()
+    doing = "during a save" if writing(".checkpoint-*") or writing(".saving-*") else "between saves"
     codes = job.exit_codes()
     assert -9 in codes or not any(codes), job.stderr
     return doing if any(codes) else None
@@ -92,7 +100,7 @@ def run_rounds(rounds, seed, folder):
             finish(start(layout, unbroken))
         aims = ["save", *rng.choices(["start-up", "step", "save", "final save"], k=2)]
         rng.shuffle(aims)
-        landed = [kill_once(start(layout, out), out, moment, rng) for moment in aims]
+        landed = [kill_once(partial(start, layout, out), out, moment, rng) for moment in aims]
         finish(start(layout, out))
         assert [line["step"] for line in record_of(out) if "loss" in line] == list(range(1, STEPS + 1)), out
         assert record_of(out) == record_of(unbroken), out
