@@ -85,6 +85,7 @@ class TrainingStep:
 
     def _backward(self, work: Work) -> float:
         total = torch.zeros((), device=self.world.device)
+        self.optimizer.zero_grad()  # a backward pass of the user's own may have left gradients
         self.scorer.model.train()
         with self.scorer.active():
             for batch in work.micro_batches:

@@ -67,6 +67,13 @@ def test_the_same_seed_gives_the_same_bits_whatever_is_evaluated_between(setting
     assert not torch.equal(plain, weights(lora_dropout=0))
 
 
+def test_gradients_left_by_the_user_do_not_enter_the_first_step(settings):
+    untouched = finetune.main(**settings | {"output_dir": "untouched"})
+    run = finetune.prepare(**settings)
+    run.model(**next(iter(run.train_dataloader))).loss.backward()
+    assert run.train()["eval_loss"] == untouched["eval_loss"]
+
+
 def test_eval_steps_and_max_eval_step(settings):
     limited = finetune.main(**settings | {"eval_steps": 2, "max_eval_step": 1})
     assert [line["step"] for line in metrics("out", "eval_loss")] == [0, 2, 3, 4, 6]
