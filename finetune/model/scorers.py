@@ -14,12 +14,18 @@ from transformers import PreTrainedModel
 
 from finetune.data.micro_batches import MicroBatch
 from finetune.model.attention import ATTENTION_NAME, SampleLayout, register_attention
+from finetune.model.cpu_norm import is_plain_norm, norm_forward
 from finetune.model.head import target_losses
 from finetune.model.hub import quiet_transformers
 from finetune.model.lora_forward import is_plain_lora, lora_forward
 from finetune.model.precision import Precision
 
 Model = PreTrainedModel | PeftModel
+
+_FASTER_FORWARDS: list[tuple[Callable[[nn.Module], bool], Callable[[Any, torch.Tensor], torch.Tensor]]] = [
+    (is_plain_lora, lora_forward),
+    (is_plain_norm, norm_forward),
+]
 
 
 def transformer_of(model: Model) -> PreTrainedModel:
@@ -81,8 +87,10 @@ class FastScorer(Scorer):
         with ExitStack() as restore:
             restore.callback(_set_attention, transformer, transformer.config._attn_implementation)
             _set_attention(transformer, ATTENTION_NAME)
-            for layer in filter(is_plain_lora, transformer.modules()):
-                restore.enter_context(_forward_replaced(layer, partial(lora_forward, layer)))  # type: ignore[arg-type]
+            for module in transformer.modules():
+                for fits, forward in _FASTER_FORWARDS:
+                    if fits(module):
+                        restore.enter_context(_forward_replaced(module, partial(forward, module)))
             yield
 
     def losses(self, batch: MicroBatch, layout: SampleLayout | None = None) -> torch.Tensor:
