@@ -148,6 +148,8 @@ class DistributedSettings(Section):
     """Several processes"""
 
     enable_fsdp: bool = Field(False, description="Shard the model over the processes, instead of replicating it")
+    tensor_parallel: int = Field(1, ge=1, description="Processes that split each layer's matrices between them")
+    pipeline_parallel: int = Field(1, ge=1, description="Stages that the layers are split into, each on its processes")
     deepspeed: Text | None = Field(None, description="A DeepSpeed JSON config, to translate into these settings")
 
 

@@ -10,6 +10,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from finetune.data.prompt_format import PromptFormat
 from finetune.errors import TrainingError, first_line
 from finetune.parallel.world import World
 from finetune.tracking.durable import flush
@@ -21,6 +22,7 @@ _MAKES_LOADABLE = ("config.json", "adapter_config.json")
 def save_final_model(
     model: PreTrainedModel | PeftModel,
     tokenizer: PreTrainedTokenizerBase,
+    prompt_format: PromptFormat,
     folder: Path,
     embeddings_grew: bool,
     world: World,
@@ -30,6 +32,7 @@ def save_final_model(
 
     def write(staging: Path) -> None:
         tokenizer.save_pretrained(staging)
+        prompt_format.save(staging)
         if isinstance(model, PeftModel):
             model.save_pretrained(str(staging), state_dict=tensors, save_embedding_layers=embeddings_grew)
             model.generation_config.save_pretrained(staging)

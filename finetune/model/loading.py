@@ -108,11 +108,7 @@ def model_fingerprint(settings: Settings) -> str:
 
 
 def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Make the model know all the tokenizer's tokens, and stop at its end token."""
-    stops = model.generation_config.eos_token_id
-    stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
-    if tokenizer.eos_token_id not in stops:
-        model.generation_config.eos_token_id = [*stops, tokenizer.eos_token_id]
+    """Make the model know all the tokenizer's tokens."""
     _make_saveable(model)
     rows = model.config.vocab_size
     if len(tokenizer) <= rows:

@@ -30,6 +30,15 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def data_size(self) -> int:
+        """How many ways a step's rows are split."""
+        return self.size
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, so that sums come out the same everywhere."""
         if self.size == 1:

@@ -10,12 +10,14 @@ from typing import Any
 from finetune.config.command_line import resume_command
 from finetune.config.schema import Settings
 from finetune.data.encoding import Encoder
+from finetune.data.formats import SUMMARY_FORMAT
 from finetune.errors import InputError, Stopped
 from finetune.evaluation.evaluator import Evaluator
 from finetune.evaluation.generation import Generator
 from finetune.export.final_model import save_final_model
 from finetune.model.building import BuiltModel
 from finetune.model.hub import quiet_transformers
+from finetune.run.inputs import Inputs
 from finetune.tracking.folder import RunFolder
 from finetune.tracking.progress import ProgressDisplay
 from finetune.tracking.records import History, Tracker, tokens_per_second
@@ -34,7 +36,7 @@ class Run:
         *,
         settings: Settings,
         built: BuiltModel,
-        encoder: Encoder,
+        inputs: Inputs,
         loop: Loop,
         history: History,
         generator: Generator,
@@ -43,14 +45,14 @@ class Run:
         description: dict[str, Any],
     ) -> None:
         self.model = built.model
-        self.tokenizer = encoder.tokenizer
+        self.tokenizer = inputs.tokenizer
         self.train_dataloader = loop.loader
         self.eval_dataloader = evaluator.loader if evaluator else None
         self.optimizer = loop.step.optimizer
         self.scheduler = loop.step.scheduler
         self._settings = settings
         self._embeddings_grew = built.embeddings_grew
-        self._encoder = encoder
+        self._prompt_format = inputs.prompt_format
         self._loop = loop
         self._world = loop.step.world
         self._history = history
@@ -82,7 +84,9 @@ class Run:
             started = time.perf_counter()
             if self._settings.save_model:
                 with quiet_transformers():
-                    save_final_model(self.model, self.tokenizer, self._folder.path, self._embeddings_grew, world)
+                    save_final_model(
+                        self.model, self.tokenizer, self._prompt_format, self._folder.path, self._embeddings_grew, world
+                    )
             return {
                 **history.epoch_averages(),
                 "avg_checkpoint_time": fmean([*self._loop.checkpoints.seconds_stalled, time.perf_counter() - started]),
@@ -101,7 +105,7 @@ class Run:
     def generate(self, prompt: str, max_new_tokens: int | None = None) -> str:
         """The model's greedy answer to a dialogue, which is put into the prompt format of training."""
         limit = max_new_tokens or self._settings.max_new_tokens
-        return self._generator.answers(self._encoder.prompts([prompt]), limit)[0]
+        return self._generator.answers(Encoder(self.tokenizer, SUMMARY_FORMAT).prompts([prompt]), limit)[0]
 
     @contextmanager
     def _tracked(self) -> Iterator[list[Tracker]]:

@@ -43,6 +43,7 @@ _RUN_FILES = (
     "tokenizer.model",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "prompt_format.json",
     "additional_chat_templates",
     "checkpoint-*.superseded*",
     # Written by transformers 4, and still read.

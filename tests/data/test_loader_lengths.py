@@ -10,7 +10,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 import finetune
 from finetune.parallel.world import World
-from finetune.run import assembly
+from finetune.run import assembly, inputs
 
 # BOS, "Summarize this dialog:", "---", "Summary:", four words of summary and EOS.
 TOKENS_BESIDE_THE_DIALOGUE = 11
@@ -36,9 +36,10 @@ def prepare(monkeypatch):
     backend = Tokenizer(models.WordLevel({"<unk>": 0, "<s>": 1, "</s>": 2}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    monkeypatch.setattr(assembly, "load_tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr(inputs, "load_tokenizer", lambda _: tokenizer)
     monkeypatch.setattr(assembly, "load_config", lambda _: LlamaConfig())
-    for name in ("model_fingerprint", "build_model", "choose_scorer", "build_step"):
+    monkeypatch.setattr(inputs, "model_fingerprint", MagicMock())
+    for name in ("build_model", "choose_scorer", "build_step"):
         monkeypatch.setattr(assembly, name, MagicMock())
 
     def prepare(tokens, rank=0, ranks=1, **settings):

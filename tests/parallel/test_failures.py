@@ -9,7 +9,7 @@ import pytest
 
 import finetune
 from finetune.errors import InputError
-from finetune.run import assembly
+from finetune.run import inputs
 from finetune.training.step import TrainingStep
 from tests.support.ranks import Job, run_cli
 from tests.support.runs import flags, metrics
@@ -67,8 +67,8 @@ def test_a_signal_to_one_rank_stops_all_after_a_save(settings, number):
 
 
 def prepares_data(settings):
-    calls, load_splits = [], assembly.load_splits
-    assembly.load_splits = lambda *arguments: calls.append(1) or load_splits(*arguments)
+    calls, load_splits = [], inputs.load_splits
+    inputs.load_splits = lambda *arguments: calls.append(1) or load_splits(*arguments)
     return len(finetune.prepare(**settings).train_dataloader.dataset), len(calls)
 
 
