@@ -53,7 +53,7 @@ class CheckpointWriter:
         path = checkpoint_path(self._folder, history.steps_done)
         if not history.steps_done or self._world.on_main(path.exists):
             return
-        tensors = self._state.snapshot(self._world.is_main)
+        tensors = self._state.snapshot(self._world.leads_stage)
         manifest = Manifest(
             step=history.steps_done,
             run=self._run,

@@ -61,10 +61,14 @@ def segments_of(batches: Iterable[Batch]) -> Iterator[Segment]:
                 yield Segment(input_ids[:end], labels[:end])
 
 
-def cut_by_budget(segments: Iterable[Segment], budget: int) -> list[list[Segment]]:
-    """Groups of about equal size and at most `budget` tokens. A longer segment goes alone."""
+def cut_by_budget(segments: Iterable[Segment], budget: int, wanted: int = 1) -> list[list[Segment]]:
+    """Groups of about equal size and at most `budget` tokens; at least `wanted`, if there are segments enough.
+
+    A longer segment goes alone.
+    """
     by_length = sorted(segments, key=lambda segment: -len(segment.input_ids))
     fewest = math.ceil(sum(min(len(segment.input_ids), budget) for segment in by_length) / budget)
+    fewest = max(fewest, min(wanted, len(by_length)))
     groups: list[list[Segment]] = [[] for _ in range(fewest)]
     sizes = [0] * fewest
     for segment in by_length:

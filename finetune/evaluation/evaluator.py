@@ -9,6 +9,7 @@ from finetune.data.loader import BatchLoader
 from finetune.evaluation.generation import Generator, rouge
 from finetune.evaluation.loss import evaluation_loss
 from finetune.model.scorers import Scorer
+from finetune.parallel.layout import Runner
 from finetune.parallel.world import World
 from finetune.tracking.records import History, perplexity
 
@@ -16,6 +17,7 @@ from finetune.tracking.records import History, perplexity
 @dataclass(frozen=True)
 class Evaluator:
     scorer: Scorer
+    runner: Runner
     generator: Generator
     loader: BatchLoader
     settings: Settings
@@ -23,7 +25,8 @@ class Evaluator:
 
     def loss(self, between_chunks: Callable[[], None] = lambda: None) -> float:
         """`between_chunks` may raise, to give the evaluation up."""
-        return evaluation_loss(self.scorer, self.loader, self.settings.max_eval_step, self.world, between_chunks)
+        limit = self.settings.max_eval_step
+        return evaluation_loss(self.scorer, self.runner, self.loader, limit, self.world, between_chunks)
 
     def answers(self) -> list[str]:
         """The model's answers to the first `generation_samples` rows."""

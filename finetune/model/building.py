@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config.schema import Settings
@@ -13,9 +12,9 @@ from finetune.model.loading import fit_to_tokenizer, load_model
 from finetune.model.meta_loading import empty_model, match_weights, materialise, open_weights
 from finetune.model.precision import Precision
 from finetune.model.scorers import Model, transformer_of
-from finetune.parallel.fsdp import shard
 from finetune.parallel.layout import Layout
 from finetune.parallel.replicate import replicate
+from finetune.parallel.spreading import spread
 from finetune.parallel.world import World
 
 
@@ -30,7 +29,7 @@ def build_model(
     settings: Settings, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, precision: Precision, world: World
 ) -> BuiltModel:
     rows = config.vocab_size
-    build = _sharded if settings.enable_fsdp else _replicated
+    build = _sharded if settings.enable_fsdp or world.splits_model else _replicated
     model, layout = build(settings, config, tokenizer, precision, world)
     if settings.checkpoints_activations:
         _checkpoint_activations(transformer_of(model))
@@ -56,25 +55,17 @@ def _sharded(
     transformer = empty_model(settings, config, precision.weights)
     by_plain_name = match_weights(transformer, source, fsdp.dcp_path or settings.model_name)
     fit_to_tokenizer(transformer, tokenizer)
-    # peft renames the tensors and FSDP replaces them, so they are followed by identity and then by name.
+    # peft renames the tensors and sharding replaces them, so they are followed by identity and then by name.
     plain = transformer.state_dict(keep_vars=True)
     by_tensor = {plain[name]: stored for name, stored in by_plain_name.items()}
     model: Model = add_lora(transformer, settings) if settings.use_peft else transformer
     stored_names = {name: by_tensor[t] for name, t in model.state_dict(keep_vars=True).items() if t in by_tensor}
 
-    layout = shard(model, _blocks(transformer), fsdp, precision.compute, world)
-    home = torch.device("cpu") if fsdp.fsdp_cpu_offload else world.device
+    layout = spread(model, transformer, settings, precision.compute, world)
+    home = torch.device("cpu") if settings.enable_fsdp and fsdp.fsdp_cpu_offload else world.device
     materialise(model, stored_names, source, home, world.device)
     initialise_lora(model, settings.seed)
     return model, layout
-
-
-def _blocks(transformer: PreTrainedModel) -> list[nn.Module]:
-    """The decoder layers; and the embedding and the head, unless they are one weight."""
-    layer_classes = transformer._no_split_modules or ()
-    layers = [module for module in transformer.modules() if type(module).__name__ in layer_classes]
-    ends = [transformer.get_input_embeddings(), transformer.get_output_embeddings()]
-    return layers if set(ends[0].parameters()) & set(ends[1].parameters()) else layers + ends
 
 
 def _checkpoint_activations(transformer: PreTrainedModel) -> None:

@@ -6,6 +6,8 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from finetune.parallel.vocabulary import SplitHead
+
 _LOGITS_PER_CHUNK = 2**25
 
 
@@ -15,6 +17,8 @@ def target_losses(
     """Cross-entropy of `head(hidden)`, in fp32, for each row. All chunks but the last are recomputed in backward."""
 
     def chunk_losses(rows: torch.Tensor, row_targets: torch.Tensor) -> torch.Tensor:
+        if isinstance(head, SplitHead):
+            return head.losses(rows, row_targets)
         return functional.cross_entropy(head(rows).float(), row_targets, reduction="none")
 
     size = max(_LOGITS_PER_CHUNK // vocabulary, 1)

@@ -8,6 +8,8 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 
+from finetune.parallel.layout import local_operand
+
 
 def is_plain_lora(layer: nn.Module) -> bool:
     """Whether `lora_forward` computes the same as this layer's own."""
@@ -25,6 +27,6 @@ def lora_forward(layer: LoraLinear, hidden: torch.Tensor) -> torch.Tensor:
     output: torch.Tensor = layer.base_layer(rows)
     for name in layer.active_adapters:
         low_rank = layer.lora_A[name](layer.lora_dropout[name](rows))
-        up = layer.lora_B[name].get_parameter("weight") * layer.scaling[name]
+        up = local_operand(layer.lora_B[name].get_parameter("weight")) * layer.scaling[name]
         output.addmm_(low_rank.to(output.dtype), up.to(output.dtype).T)
     return output.view(*hidden.shape[:-1], -1)

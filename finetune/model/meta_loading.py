@@ -1,4 +1,4 @@
-"""Loading for FSDP: build the model without memory, shard it, and let each rank read only its slices."""
+"""Build the model without memory, spread it over the ranks, and let each rank read only its slices."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -34,7 +34,7 @@ def open_weights(settings: Settings) -> WeightSource:
     files = model_files(settings)
     if files[0].suffix != ".safetensors":
         raise InputError(
-            f"{settings.model_name} has no safetensors files, which FSDP reads in slices. "
+            f"{settings.model_name} has no safetensors files, from which each process could read its slices. "
             "Load it with transformers, and write it again with save_pretrained."
         )
     with loading("weights", model_location(settings)):
@@ -73,7 +73,7 @@ def materialise(
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, buffer.to(device))
     tensors = model.state_dict(keep_vars=True)
-    targets = {stored: tensors[name] for name, stored in stored_names.items()}
+    targets = {stored: tensors[name] for name, stored in stored_names.items() if name in tensors}
     for stored in [stored for stored, target in targets.items() if source.shapes[stored] != target.shape]:
         target = targets.pop(stored)
         assign(target, grown(_whole(source, stored, target.dtype), len(target)))

@@ -1,7 +1,7 @@
 """The two ways from a micro-batch to the loss of each of its targets: the fast path, and the stock forward."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
@@ -19,6 +19,8 @@ from finetune.model.head import target_losses
 from finetune.model.hub import quiet_transformers
 from finetune.model.lora_forward import is_plain_lora, lora_forward
 from finetune.model.precision import Precision
+from finetune.parallel.layout import Pass
+from finetune.parallel.stages import StandIn
 
 Model = PreTrainedModel | PeftModel
 
@@ -50,6 +52,19 @@ class Scorer(ABC):
     @abstractmethod
     def losses(self, batch: MicroBatch) -> torch.Tensor: ...
 
+    def passes(self, batches: Iterable[MicroBatch]) -> list[Pass]:
+        return [
+            Pass(sum(batch.lengths), partial(self._weighted_loss, batch), partial(self._output, batch))
+            for batch in batches
+        ]
+
+    def _weighted_loss(self, batch: MicroBatch) -> torch.Tensor:
+        return self.losses(batch).sum() * batch.weight
+
+    @abstractmethod
+    def _output(self, batch: MicroBatch) -> torch.Tensor:
+        """What the model returns. In a pipeline's schedule, that is the hidden states on all but the last stage."""
+
     def _logits(self, batch: MicroBatch, **arguments: Any) -> torch.Tensor:
         with self._precision.autocast(batch.input_ids.device):
             logits: torch.Tensor = self._module(input_ids=batch.input_ids, use_cache=False, **arguments).logits
@@ -63,9 +78,12 @@ class StockScorer(Scorer):
     token_budget = 1
 
     def losses(self, batch: MicroBatch) -> torch.Tensor:
-        assert len(batch.lengths) == 1
-        logits = self._logits(batch)[0, batch.target_positions]
+        logits = self._output(batch)[0, batch.target_positions]
         return functional.cross_entropy(logits.float(), batch.targets, reduction="none")
+
+    def _output(self, batch: MicroBatch) -> torch.Tensor:
+        assert len(batch.lengths) == 1
+        return self._logits(batch)
 
 
 class FastScorer(Scorer):
@@ -89,11 +107,14 @@ class FastScorer(Scorer):
             _set_attention(transformer, ATTENTION_NAME)
             for module in transformer.modules():
                 for fits, forward in _FASTER_FORWARDS:
-                    if fits(module):
+                    if fits(module) and "forward" not in vars(module):  # a split head has its own
                         restore.enter_context(_forward_replaced(module, partial(forward, module)))
             yield
 
     def losses(self, batch: MicroBatch, layout: SampleLayout | None = None) -> torch.Tensor:
+        return self._output(batch, layout)
+
+    def _output(self, batch: MicroBatch, layout: SampleLayout | None = None) -> torch.Tensor:
         transformer = transformer_of(self.model)
         head = transformer.get_output_embeddings()
         logits_of = head.forward
@@ -103,7 +124,7 @@ class FastScorer(Scorer):
             rows = hidden.squeeze(0)[batch.target_positions]
             return target_losses(logits_of, rows, batch.targets, transformer.config.vocab_size)
 
-        with _forward_replaced(head, losses_as_logits):
+        with nullcontext() if isinstance(head, StandIn) else _forward_replaced(head, losses_as_logits):
             layout = layout or SampleLayout(batch.lengths)
             return self._logits(batch, position_ids=batch.position_ids, sample_layout=layout)
 

@@ -9,7 +9,7 @@ from transformers import PretrainedConfig
 from finetune.config.schema import Settings
 from finetune.data.micro_batches import MicroBatch, Segment
 from finetune.data.samples import Samples
-from finetune.errors import first_line
+from finetune.errors import TrainingError, first_line
 from finetune.model.attention import SampleLayout
 from finetune.model.precision import Precision
 from finetune.model.scorers import FastScorer, Model, Scorer, StockScorer, transformer_of
@@ -28,7 +28,7 @@ def choose_scorer(
 ) -> Scorer:
     if settings.fast_path:
         longest = min(int(samples.lengths.max()), settings.context_length)
-        found = _length_dependence(model.config, longest) or _disagreement(model, precision, samples, world.device)
+        found = _length_dependence(model.config, longest) or _disagreement(model, precision, samples, world)
         reason = next(filter(None, world.gather(found)), None)
         if reason is None:
             return FastScorer(model, module, precision, settings.micro_batch_tokens or _TOKEN_BUDGET[world.device.type])
@@ -50,7 +50,8 @@ def _length_dependence(config: PretrainedConfig, longest: int) -> str | None:
     return None
 
 
-def _disagreement(model: Model, precision: Precision, samples: Samples, device: torch.device) -> str | None:
+def _disagreement(model: Model, precision: Precision, samples: Samples, world: World) -> str | None:
+    device = world.device
     first, second = (_probe(samples, index) for index in (0, len(samples) - 1))
     other_first = Segment((first.input_ids + 1) % model.config.vocab_size, first.shift_labels)
     stock, fast = StockScorer(model, model, precision), FastScorer(model, model, precision, 2 * _PROBE_TOKENS)
@@ -66,9 +67,12 @@ def _disagreement(model: Model, precision: Precision, samples: Samples, device: 
                 beside_another = fast.losses(MicroBatch.of([other_first, second], device))
         except Exception as error:  # an unfamiliar architecture or a faulty kernel can fail in any way
             failure = first_line(error)
+            if world.stages > 1:  # the next stage is waiting for this one's output, and cannot be told to fall back
+                raise TrainingError(f"The fast path fails on this model: {failure}. Add --fast_path false.") from error
         # Last, since a whole forward pass also puts back the shards that a broken one leaves gathered.
         expected = torch.cat([stock.losses(MicroBatch.of([probe], device)) for probe in (first, second)])
 
+    saw_window = any(world.gather(any(layout.tiles_by_window)))  # a stage may have no layer with one
     if failure:
         return failure
     if not expected.isfinite().all():
@@ -79,7 +83,7 @@ def _disagreement(model: Model, precision: Precision, samples: Samples, device: 
     of_second = slice(len(first.input_ids), None)
     if not torch.allclose(losses[of_second], beside_another[of_second], rtol=1e-5, atol=1e-5):
         return "one sample affects the next"
-    if _has_sliding_window(model.config) and not any(layout.tiles_by_window):
+    if _has_sliding_window(model.config) and not saw_window:
         return "it does not tell its attention about its sliding window"
     difference = float((losses - expected).abs().mean() / expected.mean())
     if not difference <= _TOLERANCE[precision.compute]:

@@ -15,10 +15,10 @@ class Work:
     target_tokens: int
 
 
-def divide_work(batches: Sequence[Batch], token_budget: int, world: World) -> Work:
-    own = [MicroBatch.of(group, world.device) for group in cut_by_budget(segments_of(batches), token_budget)]
+def divide_work(batches: Sequence[Batch], token_budget: int, wanted: int, world: World) -> Work:
+    own = [MicroBatch.of(group, world.device) for group in cut_by_budget(segments_of(batches), token_budget, wanted)]
     own_tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
     own_targets = sum(len(micro_batch.targets) for micro_batch in own)
-    counts, tokens, targets = zip(*world.gather((len(own), own_tokens, own_targets)), strict=True)
+    counts, tokens, targets = zip(*world.gather_over_data((len(own), own_tokens, own_targets)), strict=True)
     fillers = [MicroBatch.filler(world.device) for _ in range(max(counts) - len(own))]
     return Work(own + fillers, sum(tokens), sum(targets))

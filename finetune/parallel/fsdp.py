@@ -1,10 +1,11 @@
 """Sharding a model with FSDP2."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -13,26 +14,23 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
+from torch.distributed.tensor import DTensor, Shard
 
 from finetune.config.schema import FsdpSettings
-from finetune.parallel.layout import Layout
-from finetune.parallel.mesh import mesh_shape
-from finetune.parallel.world import World
+from finetune.errors import InputError
 
 
-def shard(model: nn.Module, blocks: list[nn.Module], fsdp: FsdpSettings, compute: torch.dtype, world: World) -> Layout:
+def shard(
+    model: nn.Module, blocks: list[nn.Module], fsdp: FsdpSettings, compute: torch.dtype, mesh: DeviceMesh
+) -> None:
     """Each block is gathered on its own. The rest, where tied weights lie, is one group at the root.
 
     Gradients are reduced after every micro-batch: keeping them whole until the last would undo the sharding.
     """
-    shape = mesh_shape(fsdp, world.size)
-    if shape.replicas == 1:
-        mesh = init_device_mesh(world.device.type, (shape.shards,), mesh_dim_names=("shard",))
-    else:
-        mesh = init_device_mesh(world.device.type, tuple(shape), mesh_dim_names=("replicate", "shard"))
-    pinned = fsdp.pin_memory and world.device.type == "cuda"
+    pinned = fsdp.pin_memory and mesh.device_type == "cuda"
     options: dict[str, Any] = {
-        "mesh": mesh,
+        "mesh": mesh[tuple(axis for axis in mesh.mesh_dim_names or () if axis in ("replicate", "shard"))],
+        "shard_placement_fn": partial(_sharded_axis, mesh["shard"].size()),
         "mp_policy": MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32),
         "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if fsdp.fsdp_cpu_offload else OffloadPolicy(),
     }
@@ -45,8 +43,26 @@ def shard(model: nn.Module, blocks: list[nn.Module], fsdp: FsdpSettings, compute
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
     _reshard_after_inference(model, units)
-    name = "FSDP" if shape.replicas == 1 else f"{shape.replicas} replicas of FSDP"
-    return Layout(f"{name} over {shape.shards} process{'es' * (shape.shards > 1)}", model, shape.replicas)
+
+
+def _sharded_axis(shards: int, weight: nn.Parameter) -> Shard:
+    """The rows, unless tensor parallelism has split those unevenly.
+
+    DTensor would then misplace FSDP's cuts, and loading and checkpoints would go by its offsets.
+    """
+    if not isinstance(weight, DTensor) or weight.placements != (Shard(0),):
+        return Shard(0)
+    (rows, *others), peers = weight.shape, weight.device_mesh.size()
+    if not rows % peers:
+        return Shard(0)
+    if others[0] % shards:
+        sizes = ", ".join(str(size) for size in range(1, shards) if not (others[0] % size or shards % size))
+        raise InputError(
+            f"--tensor_parallel {peers} does not divide the vocabulary of {rows:,}, so FSDP has to shard a weight's "
+            f"{others[0]} columns, which {shards} processes do not divide. Add --fsdp_config.hsdp, with one of these "
+            f"as --fsdp_config.sharding_group_size: {sizes}."
+        )
+    return Shard(1)
 
 
 def _reshard_after_inference(model: Any, units: list[FSDPModule]) -> None:

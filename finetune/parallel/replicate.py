@@ -5,17 +5,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from finetune.parallel.layout import Layout
+from finetune.parallel.layout import InTurn, Layout
 from finetune.parallel.world import World
 
 
 def replicate(model: nn.Module, world: World) -> Layout:
     if world.size == 1:
-        return Layout("one process", model, copies=1)
+        return Layout("one process", model)
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
     wrapped.register_comm_hook(None, _sum_over_ranks)
     # DDP regroups its sums after the first backward pass. Were that a real step, a resumed run would round otherwise.
-    return Layout(f"DDP on {world.size} processes", wrapped, world.size, wrapped.no_sync, needs_rehearsal=True)
+    return Layout(f"DDP on {world.size} processes", wrapped, InTurn(wrapped.no_sync), needs_rehearsal=True)
 
 
 def _sum_over_ranks(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

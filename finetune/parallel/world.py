@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,23 +21,45 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """Ranks count through a matrix's peers first, which talk most, then the data-parallel ranks, then the stages."""
+
     rank: int
     size: int
     device: torch.device
     group: dist.ProcessGroup | None = None  # for what the hosts tell each other; None in one process
+    tensor_size: int = 1
+    stages: int = 1
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     @property
+    def splits_model(self) -> bool:
+        return self.tensor_size * self.stages > 1
+
+    @property
+    def stage_size(self) -> int:
+        """How many ranks hold each stage."""
+        return self.size // self.stages
+
+    @property
+    def leads_stage(self) -> bool:
+        return self.rank % self.stage_size == 0
+
+    @property
     def data_size(self) -> int:
         """How many ways a step's rows are split."""
-        return self.size
+        return self.stage_size // self.tensor_size
 
     @property
     def data_rank(self) -> int:
-        return self.rank
+        return self.rank % self.stage_size // self.tensor_size
+
+    @property
+    def random_stream(self) -> int:
+        """Peers share one, since they apply dropout to the same tensors."""
+        return self.rank // self.tensor_size
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, so that sums come out the same everywhere."""
@@ -46,6 +68,13 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         return values
+
+    def gather_over_data(self, value: T) -> list[T]:
+        """One value for each share of the rows. It comes from the last stage, which alone knows the loss."""
+        return self.gather(value)[self.size - self.stage_size :: self.tensor_size]
+
+    def gather_over_stages(self, value: T) -> list[T]:
+        return self.gather(value)[:: self.stage_size]
 
     def on_each(self, action: Callable[[], T]) -> list[T]:
         """Every rank's result of an action. If it fails on one rank with an error of ours, all raise that error."""
@@ -82,10 +111,10 @@ class World:
 
     def for_background(self) -> "World":
         """The same ranks on a group of their own, since one group's collectives cannot come from two threads."""
-        return World(self.rank, self.size, self.device, _host_group("background") if self.size > 1 else None)
+        return replace(self, group=_host_group("background") if self.size > 1 else None)
 
 
-def join_world(requested_device: str, needs_group: bool) -> World:
+def join_world(requested_device: str, needs_group: bool, tensor_size: int = 1, stages: int = 1) -> World:
     """Pick the device, and join the job if a launcher started one."""
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if launched > 1 and multiprocessing.parent_process():
@@ -95,7 +124,7 @@ def join_world(requested_device: str, needs_group: bool) -> World:
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         if launched == 1 and not needs_group:
-            return World(0, 1, device)
+            return World(0, 1, device, None, tensor_size, stages)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=job_store() if launched > 1 else dist.HashStore(),
@@ -108,7 +137,7 @@ def join_world(requested_device: str, needs_group: bool) -> World:
             "These processes were forked from one that had already trained with FSDP. Restart it, then launch."
         )
     size = dist.get_world_size()
-    return World(dist.get_rank(), size, device, _host_group("foreground") if size > 1 else None)
+    return World(dist.get_rank(), size, device, _host_group("foreground") if size > 1 else None, tensor_size, stages)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from finetune.model.building import build_model
 from finetune.model.loading import load_config
 from finetune.model.precision import choose_precision
 from finetune.model.startup_check import choose_scorer
-from finetune.parallel.mesh import mesh_shape
+from finetune.parallel.feasibility import check_layout
 from finetune.parallel.world import join_world
 from finetune.run.description import describe_execution
 from finetune.run.inputs import load_inputs
@@ -31,13 +31,12 @@ log = logging.getLogger(__name__)
 
 def assemble(settings: Settings, folder: RunFolder) -> Run:
     gc.collect()  # an earlier run's model must be gone before this one's loads
-    world = join_world(settings.device, needs_group=settings.enable_fsdp)
-    if settings.enable_fsdp:
-        mesh_shape(settings.fsdp_config, world.size)
+    world = join_world(settings.device, settings.enable_fsdp, settings.tensor_parallel, settings.pipeline_parallel)
     folder.path = world.on_main(lambda: folder.path)
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder.path, world)
     precision = world.on_main(lambda: choose_precision(settings, world.device))
     config = load_config(settings)
+    check_layout(settings, config, world)
     if settings.use_peft:
         check_targets(settings, config)
 
@@ -50,7 +49,7 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     samples, cadence = inputs.train_loader.dataset, inputs.cadence
     scorer = choose_scorer(built.model, built.layout.module, precision, samples, settings, world)
     step = build_step(scorer, built.layout, precision, settings, cadence.steps_per_epoch, cadence.total_steps, world)
-    state = TrainingState.of(built.model, step.optimizer, step.loss_scale)
+    state = TrainingState.of(built.model, built.layout, step.optimizer, step.loss_scale, world)
     history = resumed_history(checkpoint, state, step, inputs.description)
 
     description = inputs.description | describe_execution(built.layout, precision, scorer, world)
@@ -59,7 +58,9 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
         "{weights} weights, {compute} compute, {path} path.".format(**description["execution"])
     )
     generator = Generator(built.model, inputs.tokenizer, precision, world.device)
-    evaluator = Evaluator(scorer, generator, inputs.eval_loader, settings, world) if inputs.eval_loader else None
+    evaluator = None
+    if inputs.eval_loader:
+        evaluator = Evaluator(scorer, built.layout.runner, generator, inputs.eval_loader, settings, world)
     writer = CheckpointWriter(folder.path, state, description, settings.keep_checkpoints, world)
     return Run(
         settings=settings,

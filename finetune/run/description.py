@@ -15,18 +15,21 @@ _LIBRARIES = ("finetune-llama", "torch", "transformers", "tokenizers", "peft", "
 
 
 def describe_execution(layout: Layout, precision: Precision, scorer: Scorer, world: World) -> dict[str, Any]:
-    parameters = list(scorer.model.parameters())
+    own = [weight for name, weight in scorer.model.named_parameters() if name not in layout.borrowed]
+    counts = sum(weight.numel() for weight in own), sum(weight.numel() for weight in own if weight.requires_grad)
+    parameters, trained = map(sum, zip(*world.gather_over_stages(counts), strict=True))
     on_cuda = world.device.type == "cuda"
     return {
         "execution": {
             "device": world.device.type,
             "processes": world.size,
+            "data_parallel": world.data_size,
             "layout": layout.name,
             **precision.describe(),
             "path": scorer.name,
             "micro_batch_tokens": scorer.token_budget,
-            "parameters": sum(parameter.numel() for parameter in parameters),
-            "trained_parameters": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+            "parameters": parameters,
+            "trained_parameters": trained,
         },
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         "hardware": {

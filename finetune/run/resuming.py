@@ -39,7 +39,7 @@ _REMEDY = "Go back to that, or start a new run in another --output_dir."
 
 
 def global_batch(settings: Settings, processes: int, checkpoint: Checkpoint | None) -> int:
-    """The rows in a step. A resumed run keeps its own, however many processes there are now."""
+    """The rows in a step. A resumed run keeps its own, however many data-parallel processes there are now."""
     asked = settings.batch_size_training * settings.gradient_accumulation_steps * processes
     if checkpoint is None:
         return asked
@@ -47,7 +47,8 @@ def global_batch(settings: Settings, processes: int, checkpoint: Checkpoint | No
     rows: int = saved["plan"]["rows_per_step"]
     changes = _changes(saved, settings)
     changed_flags = " and ".join(changes[name] for name in _BATCH_FLAGS if name in changes)
-    same_processes = saved["execution"]["processes"] == processes
+    before = saved["execution"].get("data_parallel", saved["execution"]["processes"])
+    same_processes = before == processes
     if asked != rows and changed_flags and same_processes:
         raise InputError(
             f"Cannot resume {checkpoint.path}: {changed_flags}, and a step must keep its {counted(rows, 'row')}. "
@@ -55,7 +56,7 @@ def global_batch(settings: Settings, processes: int, checkpoint: Checkpoint | No
         )
     if asked != rows or changed_flags or not same_processes:
         log.info(
-            f"The global batch stays {counted(rows, 'row')}. It was split over {saved['execution']['processes']} "
+            f"The global batch stays {counted(rows, 'row')}. It was split over {before} "
             f"and is now split over {processes}: up to {counted(-(-rows // processes), 'row')} for each process."
         )
     return rows

@@ -3,6 +3,7 @@
 import math
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, StepLR
 
@@ -10,9 +11,14 @@ from finetune.config.schema import Settings
 
 
 def build_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # One fused call takes the tensors of one mesh, and tensor parallelism leaves some weights off its own.
+    by_mesh: dict[DeviceMesh | None, list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    groups = [{"params": trained} for trained in by_mesh.values() or [[]]]  # a stage may have nothing to train
     # CPU, CUDA and MPS all have the fused kernel.
-    return AdamW(trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
+    return AdamW(groups, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
 
 
 def build_scheduler(optimizer: Optimizer, settings: Settings, steps_per_epoch: int, total_steps: int) -> LRScheduler:

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,9 +42,11 @@ class TrainingStep:
         """Run the step with this index, counted from 0."""
         started = time.perf_counter()
         # Dropout depends on the step's number alone, and not on what ran before it.
-        torch.manual_seed(int(np.random.SeedSequence([self.seed, index, self.world.rank]).generate_state(1)[0]))
+        seeds = np.random.SeedSequence([self.seed, index, self.world.random_stream])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
         learning_rate = float(self.optimizer.param_groups[0]["lr"])
-        work = divide_work(loader.step_batches(index), self.scorer.token_budget, self.world)
+        batches = loader.step_batches(index)
+        work = divide_work(batches, self.scorer.token_budget, self.layout.runner.passes_wanted, self.world)
         loss = grad_norm = None
         try:
             if work.target_tokens:
@@ -84,26 +85,20 @@ class TrainingStep:
             self.optimizer.zero_grad()
 
     def _backward(self, work: Work) -> float:
-        total = torch.zeros((), device=self.world.device)
         self.optimizer.zero_grad()  # a backward pass of the user's own may have left gradients
         self.scorer.model.train()
         with self.scorer.active():
-            for batch in work.micro_batches:
-                with nullcontext() if batch is work.micro_batches[-1] else self.layout.accumulating():
-                    loss = self.scorer.losses(batch).sum() * batch.weight
-                    (loss * (self.loss_scale.factor / work.target_tokens)).backward()
-                total += loss.detach()
-        return sum(self.world.gather(float(total))) / work.target_tokens
+            passes = self.scorer.passes(work.micro_batches)
+            total = self.layout.backpropagate(passes, self.loss_scale.factor / work.target_tokens)
+        return sum(self.world.gather_over_data(total)) / work.target_tokens
 
     def _update(self, step: int, loss: float) -> float | None:
         """Apply the gradients and return their norm, or None if fp16 overflowed and the step was skipped."""
         if not math.isfinite(loss):
             raise self._diverged(step, f"loss is {loss}")
-        parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
-        gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        squares = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).square().sum()
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         scale = self.loss_scale.factor
-        norm = math.sqrt(sum(self.world.gather(float(squares))) / self.layout.copies) / scale
+        norm = self.layout.gradient_norm(parameters, self.world) / scale
         if not math.isfinite(norm):
             if not self.loss_scale.back_off():
                 raise self._diverged(step, f"gradient's norm is {norm}")
@@ -113,7 +108,8 @@ class TrainingStep:
             return None
         if self.clip_norm is not None and norm > self.clip_norm:
             scale *= norm / self.clip_norm
-        if scale != 1:
+        gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        if gradients and scale != 1:
             torch._foreach_div_(gradients, scale)
         self.optimizer.step()
         self.loss_scale.count_good_step()

@@ -1,5 +1,6 @@
 """Jobs of several real processes over gloo, forked from a server that has done the slow imports once."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -15,7 +16,12 @@ from finetune import cli
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["finetune.run.assembly", "transformers.models.llama.modeling_llama", "torch._dynamo", "pytest"]
+    [
+        "finetune.run.assembly",
+        *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "qwen2", "qwen3")),
+        "torch._dynamo",
+        "pytest",
+    ]
 )
 
 
@@ -26,6 +32,7 @@ def free_port():
 
 
 def _rank_main(environment, folder, function, arguments):
+    gc.freeze()  # or every collection would walk the imports, and copy their pages from the server
     os.environ.update(environment)
     torch.set_num_threads(1)
     rank = environment["RANK"]

@@ -28,6 +28,18 @@ FAMILIES = {
 }
 _OTHERS = {
     "qwen3_tied": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    # Nothing divides evenly, every linear layer has a bias, and the padding token is one that prompts hold.
+    "awkward_tied": (
+        "llama",
+        {
+            "tie_word_embeddings": True,
+            "vocab_size": VOCABULARY + 1,
+            "num_hidden_layers": 3,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "pad_token_id": 260,
+        },
+    ),
     "capped_attention": ("gemma2", {"head_dim": 8, "final_logit_softcapping": None}),
     "capped_logits": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": None}),
     "own_attention": ("bloom", {}),

@@ -1,0 +1,165 @@
+"""Tensor and pipeline parallelism make the oracle's updates, alone and combined, and resume from each other."""
+
+import functools
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+
+import finetune
+from finetune.weights.dcp_reader import DcpReader
+from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
+from tests.support.ranks import Job
+from tests.support.runs import LORA, metrics, saved_weights, train_each
+from tests.support.tiny import demo_rows, write_jsonl
+
+TP, PP, FSDP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}, {"enable_fsdp": True}
+GLOBAL_BATCH = 8
+TIED, UNTIED = "awkward_tied", "qwen2"
+
+
+def lora_on(*targets, **options):
+    return {"use_peft": True, "lora_config": LORA["lora_config"] | {"target_modules": list(targets), **options}}
+
+
+# What decides the result, and so has an oracle of its own.
+METHODS = {
+    "full": {},
+    "lora": LORA,
+    "packed": {"batching_strategy": "packing", "packing_style": "concat", "context_length": 100},
+    "ends": lora_on("embed_tokens", "lm_head", "o_proj", "up_proj", bias="lora_only"),
+    "head": lora_on("lm_head"),  # leaves the first stage nothing to train
+}
+EVERY_KIND = list(itertools.product([TIED, UNTIED], ["full", "lora"]))
+LAYOUTS = {
+    "tp2": (2, TP, [*EVERY_KIND, ("qwen3", "full"), (TIED, "ends")]),
+    "pp2": (2, PP, [*EVERY_KIND, (TIED, "packed"), (UNTIED, "head")]),
+    "tp2-fsdp2": (4, TP | FSDP, EVERY_KIND),
+    "pp2-fsdp2": (4, PP | FSDP, EVERY_KIND),
+    "tp2-pp2": (4, TP | PP, EVERY_KIND),
+    "tp2-pp2-fsdp2": (8, TP | PP | FSDP, [("qwen3_tied", "full")]),
+    "tp2-pp2-ddp2": (8, TP | PP, [(TIED, "full")]),
+    "tp2-fsdp4": (8, TP | FSDP, [(TIED, "full")]),  # where DTensor would misplace shards of 513 rows
+    "pp3-recomputed": (3, {"pipeline_parallel": 3, "activation_checkpointing": True}, [(TIED, "full")]),
+    "tp2-pp2-stock": (4, TP | PP | {"fast_path": False}, [(TIED, "full")]),
+    "tp2-pp2-offload": (4, TP | PP | FSDP | {"fsdp_cpu_offload": True}, [(TIED, "ends")]),
+}
+
+
+@pytest.fixture(scope="module")
+def settings_for(base_settings, tiny_model, tmp_path_factory):
+    """Steps of 8 rows and then of 1, which is fewer than the stages and than the data-parallel ranks."""
+    folder = tmp_path_factory.mktemp("split")
+    rows = [row | {"dialogue": row["dialogue"][: 40 + 15 * number]} for number, row in enumerate(demo_rows("train"))]
+    shared = base_settings | {
+        "dataset": write_jsonl(folder / "train.jsonl", rows[:9]),
+        "eval_dataset": write_jsonl(folder / "eval.jsonl", rows[9:12]),
+        "gradient_clipping": True,
+        "batch_size_training": 1,
+    }
+
+    def settings_of(layout, model, method, name=""):
+        ranks, options, _ = LAYOUTS.get(layout, (1, {}, None))
+        data_ranks = ranks // options.get("tensor_parallel", 1) // options.get("pipeline_parallel", 1)
+        return shared | options | METHODS[method] | {
+            "model_name": tiny_model(model),
+            "gradient_accumulation_steps": GLOBAL_BATCH // data_ranks,
+            "output_dir": str(folder / f"{layout}-{model}-{method}{name}"),
+        }  # fmt: skip
+
+    return settings_of
+
+
+@pytest.fixture(scope="module")
+def assert_matches_oracle(settings_for):
+    @functools.cache
+    def trained_oracle(model, method):
+        settings = settings_for("oracle", model, method)
+        oracle = Oracle(settings, finetune.prepare(**settings))
+        return oracle.train(), trained(oracle.model), oracle.eval_loss() if method != "packed" else None
+
+    def check(settings, model, method):
+        steps, weights, eval_loss = trained_oracle(model, method)
+        assert_steps_match(metrics(settings["output_dir"]), steps)
+        assert_tensors_match(checkpointed_weights(settings, len(steps)), weights)
+        if eval_loss is not None:  # the oracle evaluates whole samples, which a concat stream cuts
+            assert metrics(settings["output_dir"], "eval_loss")[-1]["eval_loss"] == pytest.approx(eval_loss, abs=1e-4)
+
+    return check
+
+
+def checkpointed_weights(settings, step):
+    reader = DcpReader(Path(settings["output_dir"], f"checkpoint-{step}"))
+    tensors = {key: torch.empty(entry.size) for key, entry in reader.tensors.items() if key.startswith("model.")}
+    reader.load_into(tensors)
+    return {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
+
+
+@pytest.fixture(scope="module")
+def trained_in(settings_for):
+    """The settings of a layout's finished runs, which share one launch."""
+
+    @functools.cache
+    def runs_of(layout):
+        ranks, options, cases = LAYOUTS[layout]
+        runs = {case: settings_for(layout, *case) for case in cases}
+        job = Job(ranks, train_each, *runs.values())
+        job.results()
+        assert job.stderr.count("fast path.") == len(runs) * options.get("fast_path", True), job.stderr
+        assert not [line for line in job.stderr.splitlines() if "Warning" in line and "tie_word_embeddings" not in line]
+        return runs
+
+    return runs_of
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_matches_the_oracle(trained_in, assert_matches_oracle, layout):
+    for case, settings in trained_in(layout).items():
+        assert_matches_oracle(settings, *case)
+
+
+def after_epoch_1(settings):
+    return {"resume_from_checkpoint": f"{settings['output_dir']}/checkpoint-2"}
+
+
+@pytest.mark.parametrize("layout", ["tp2-fsdp2", "pp2-fsdp2", "tp2-pp2-fsdp2", "tp2-pp2-ddp2", "tp2-fsdp4"])
+def test_one_process_resumes_from_any_layout(trained_in, settings_for, assert_matches_oracle, layout):
+    for case, saved in trained_in(layout).items():
+        # With the batch flags of the saved run, which would now give a smaller global batch.
+        settings = saved | after_epoch_1(saved) | {"tensor_parallel": 1, "pipeline_parallel": 1, "enable_fsdp": False}
+        settings["output_dir"] += "-on-one"
+        finetune.main(**settings)
+        assert_matches_oracle(settings, *case)
+
+
+def test_layouts_resume_from_each_other(trained_in, settings_for, assert_matches_oracle):
+    alone = settings_for("one", TIED, "full")
+    finetune.main(**alone)
+    moves = [
+        (alone, "tp2-pp2", (TIED, "full")),
+        (trained_in("tp2-fsdp2")[TIED, "full"], "pp2-fsdp2", (TIED, "full")),
+        (trained_in("pp3-recomputed")[TIED, "full"], "tp2-fsdp2", (TIED, "full")),
+        (trained_in("pp2-fsdp2")[UNTIED, "lora"], "tp2-pp2", (UNTIED, "lora")),
+    ]
+    runs = [
+        settings_for(layout, *case, f"-resumed-{number}") | after_epoch_1(saved)
+        for number, (saved, layout, case) in enumerate(moves)
+    ]
+    job = Job(4, train_each, *runs)
+    job.results()
+    assert "stays 8 rows. It was split over 2 and is now split over 1" in job.stderr
+    for settings, (*_, case) in zip(runs, moves, strict=True):
+        assert_matches_oracle(settings, *case)
+
+
+def test_a_checkpoint_has_the_same_keys_and_shapes_in_every_layout(trained_in, settings_for):
+    def entries(settings):
+        reader = DcpReader(Path(settings["output_dir"], "checkpoint-4"))
+        return {key: (entry.size, entry.properties.dtype) for key, entry in reader.tensors.items()}
+
+    alone = settings_for("one", TIED, "full", "-keys")
+    finetune.main(**alone)
+    assert "model.model.embed_tokens.weight" in entries(alone) and "model.lm_head.weight" not in entries(alone)
+    for layout in ("tp2", "pp2", "pp2-fsdp2", "tp2-pp2-ddp2"):
+        assert entries(trained_in(layout)[TIED, "full"]) == entries(alone)
