@@ -3,9 +3,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralConfig
 
 import finetune
+from finetune.data.prompt_format import PromptFormat
 from finetune.errors import TrainingError
+from finetune.export import final_model, safetensors_files
+from finetune.parallel.world import join_world
+from tests.support.ranks import Job
 from tests.support.runs import LORA, python
 
 LOAD_WITHOUT_US = """
@@ -56,17 +64,70 @@ def test_the_rope_settings_are_also_where_transformers_4_reads_them(settings):
     assert config["use_cache"]
 
 
-def test_a_failed_save_leaves_no_half_model_and_can_be_repeated(settings, monkeypatch):
+def fail_then_save(settings):
+    """The disk fills up while tensors are still to be gathered."""
     run = finetune.prepare(**settings)
 
-    def full_disk(folder, **_):
-        Path(folder, "config.json").write_text("{}")
+    def full_disk(path, plan, tensors):
+        next(tensors)
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(run.model, "save_pretrained", full_disk)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(final_model, "_BYTES_PER_GATHER", 1)
+        patch.setattr(safetensors_files, "write_file", full_disk)
         with pytest.raises(TrainingError, match="No space left"):
             run.train()
     assert not list(Path("out").rglob("config.json"))
-    assert run.train()["steps"] == 6
+    dist.barrier()
+    return run.train()["steps"]
+
+
+def test_a_failed_save_leaves_no_half_model_hangs_no_rank_and_can_be_repeated(settings):
+    assert Job(2, fail_then_save, settings | {"enable_fsdp": True, "max_train_step": 1}).results() == [1, 1]
     assert Path("out/model.safetensors").exists()
+
+
+def save_stages(folder):
+    """Each rank has one end of the tied weight, and nothing of the other stage."""
+    world = join_world("cpu", needs_group=True)
+    tokenizer, prompt_format = AutoTokenizer.from_pretrained(folder), PromptFormat(name="text", stop_tokens=(0,))
+    for name in ("whole", "adapter"):
+        model = saved = AutoModelForCausalLM.from_pretrained(folder)
+        if name == "adapter":
+            saved = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+            if world.is_main:
+                saved.save_pretrained("by_peft", save_embedding_layers=True)
+        model.model.layers[1 - world.rank] = None
+        if world.is_main:
+            model.model.norm = model.lm_head = None
+        else:
+            model.model.embed_tokens = None
+        Path(name).mkdir(exist_ok=True)
+        final_model.save_final_model(saved, tokenizer, prompt_format, Path(name), name == "adapter", world)
+
+
+def test_pipeline_stages_are_saved_as_one_model(tiny_model):
+    folder = tiny_model("smollm")
+    Job(2, save_stages, folder).results()
+    torch.testing.assert_close(
+        load_file("whole/model.safetensors"), load_file(f"{folder}/model.safetensors"), rtol=0, atol=0
+    )
+    assert json.loads(Path("whole/config.json").read_text())["tie_word_embeddings"]
+    shapes = [
+        {name: tensor.shape for name, tensor in load_file(f"{path}/adapter_model.safetensors").items()}
+        for path in ("adapter", "by_peft")
+    ]
+    assert shapes[0] == shapes[1]
+
+
+def test_a_model_with_experts_is_saved_in_the_form_that_it_was_read_in(settings, tokenizer):
+    shape = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = MixtralConfig(vocab_size=len(tokenizer), num_hidden_layers=2, num_local_experts=3, **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained("experts")
+    tokenizer.save_pretrained("experts")
+    run = finetune.prepare(**settings | {"model_name": "experts", "max_train_step": 1, "run_validation": False})
+    run.train()
+    run.model.save_pretrained("by_transformers")
+    saved = load_file("out/model.safetensors")
+    assert "model.layers.1.block_sparse_moe.experts.2.w3.weight" in saved
+    torch.testing.assert_close(saved, load_file("by_transformers/model.safetensors"), rtol=0, atol=0)

@@ -1,0 +1,107 @@
+"""A model or an adapter as `from_pretrained` reads it. The final save and the export command both write it here."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from finetune.export.safetensors_files import Tensors, write_file, write_shards
+from finetune.weights.lazy import Lazy, Plan
+from finetune.weights.names import named_tensors
+
+
+def ties_of(model: PreTrainedModel) -> dict[str, str]:
+    """The names that repeat another's tensor, such as the head's, with that other name."""
+    return dict(model.all_tied_weights_keys)
+
+
+def without_repeats(plan: Plan, ties: Mapping[str, str]) -> Plan:
+    return {name: lazy for name, lazy in plan.items() if name not in ties or plan.get(ties[name]) is not lazy}
+
+
+def in_stored_form(plan: Plan, model: PreTrainedModel) -> Plan:
+    """Some models, such as those with experts, are stored under other names and shapes than they compute with."""
+    layers: dict[str, Plan] = {}
+    for name, lazy in plan.items():
+        layer = re.match(r".*?\.[0-9]+\.", name)
+        layers.setdefault(layer[0] if layer else name, {})[name] = lazy
+    stored: Plan = {}
+    for tensors in layers.values():
+        metas = revert_weight_conversion(model, {name: lazy.meta for name, lazy in tensors.items()})
+        if metas.keys() == tensors.keys() and all(metas[name] is lazy.meta for name, lazy in tensors.items()):
+            stored |= tensors
+        else:
+            convert = partial(_converted, model, list(tensors), {})
+            stored |= {name: Lazy(meta, partial(convert, name), (*tensors.values(),)) for name, meta in metas.items()}
+    return stored
+
+
+def _converted(
+    model: PreTrainedModel, names: list[str], pending: dict[str, torch.Tensor], name: str, *tensors: torch.Tensor
+) -> torch.Tensor:
+    if name not in pending:
+        pending |= revert_weight_conversion(model, dict(zip(names, tensors, strict=True)))
+    return pending.pop(name)
+
+
+def write_model(folder: Path, model: PreTrainedModel, plan: Plan, tensors: Tensors, always_index: bool = False) -> None:
+    """`model` gives the configs, and `plan` has a tied weight once."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    floats = (lazy.meta for lazy in plan.values() if lazy.meta.is_floating_point() and lazy.meta.element_size() > 1)
+    sizes: dict[torch.dtype, int] = {}
+    for meta in floats:
+        sizes[meta.dtype] = sizes.get(meta.dtype, 0) + meta.numel()
+    config.dtype = max(sizes, key=sizes.__getitem__, default=config.dtype)
+    if getattr(config, "tie_word_embeddings", False) and plan.keys() & set(model._tied_weights_keys or ()):
+        config.tie_word_embeddings = False  # the head has values of its own, which a tie would discard
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    _add_version_4_keys(folder / "config.json")
+    model.generation_config.save_pretrained(folder)
+    write_shards(folder, plan, tensors, always_index)
+
+
+def adapter_names(model: PeftModel, embeddings_grew: bool) -> list[str]:
+    """Which of this rank's tensors belong in the adapter's file."""
+    grown: set[torch.Tensor] = set()
+    for find in (model.get_input_embeddings, model.get_output_embeddings) if embeddings_grew else ():
+        with suppress(AttributeError, NotImplementedError):  # another pipeline stage has it
+            grown.update(nn.Module.parameters(find()))
+    tensors = named_tensors(model).items()
+    return [name for name, tensor in tensors if tensor.requires_grad or tensor in grown or ".lora_" in name]
+
+
+def stored_adapter_name(name: str) -> str:
+    """peft leaves the adapter's own name out of its file."""
+    return re.sub(r"(\.lora_\w+)\.default\b", r"\1", name)
+
+
+def write_adapter(folder: Path, model: PeftModel, plan: Plan, tensors: Tensors) -> None:
+    config = copy.deepcopy(model.active_peft_config)
+    config.inference_mode = True
+    config.save_pretrained(str(folder))
+    model.generation_config.save_pretrained(folder)
+    write_file(folder / "adapter_model.safetensors", plan, tensors)
+
+
+def _add_version_4_keys(path: Path) -> None:
+    """transformers 4, and servers built on it, would miss `rope_parameters` and assume a base of 10,000."""
+    config = json.loads(path.read_text(encoding="utf-8"))
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        config["rope_theta"] = rope.pop("rope_theta")
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = rope
+        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
