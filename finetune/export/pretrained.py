@@ -66,7 +66,7 @@ def write_model(folder: Path, model: PreTrainedModel, plan: Plan, tensors: Tenso
     if getattr(config, "tie_word_embeddings", False) and plan.keys() & set(model._tied_weights_keys or ()):
         config.tie_word_embeddings = False  # the head has values of its own, which a tie would discard
     if model.is_remote_code():
-        custom_object_save(model, folder, config=config)
+        custom_object_save(model, folder, config=config)  # type: ignore[arg-type]
     config.save_pretrained(folder)
     _add_version_4_keys(folder / "config.json")
     model.generation_config.save_pretrained(folder)

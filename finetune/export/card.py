@@ -1,0 +1,66 @@
+"""The model card. It is made to be shared, so it names no local path and quotes no training row."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from finetune.config.export_settings import ExportSettings
+from finetune.export.conversation import render
+from finetune.export.trained import Trained
+from finetune.weights.rule_syntax import Rule
+
+_USAGE = {
+    "hf": """from transformers import pipeline
+
+answer = pipeline("text-generation", "FOLDER")""",
+    "adapter": """from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+model = AutoPeftModelForCausalLM.from_pretrained("FOLDER")
+tokenizer = AutoTokenizer.from_pretrained("FOLDER")""",
+    "gguf": """llama-cli --model model.gguf
+ollama create tuned --file Modelfile""",
+}
+
+
+def model_card(trained: Trained, settings: ExportSettings, rules: list[Rule]) -> str:
+    library = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}[settings.format]
+    header = {"library_name": library, "pipeline_tag": "text-generation"}
+    base = trained.origin.run.get("settings", {}).get("model_name", "")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not Path(base).exists():
+        header["base_model"] = base
+    sections = [f"---\n{yaml.safe_dump(header)}---", "# A fine-tuned model"]
+    if trained.origin.run:
+        facts = {"base model": header.get("base_model", Path(base).name), **_training(trained)}
+        sections += ["## Training", _fenced(yaml.safe_dump(facts, sort_keys=False, allow_unicode=True), "yaml")]
+    sections += ["## Use", _fenced(_USAGE[settings.format], "sh" if settings.format == "gguf" else "python")]
+    if prompt := render(trained.tokenizer, [("user", "YOUR TEXT")]):
+        sections += ["The chat template puts a message into this prompt:", _fenced(prompt, "text")]
+    if rules:
+        sections += ["## Rules applied to the tensors", _fenced("\n".join(rule.text for rule in rules), "text")]
+    return "\n\n".join(sections) + "\n"
+
+
+def _training(trained: Trained) -> dict[str, object]:
+    origin = trained.origin
+    settings, lora = origin.run["settings"], origin.run["settings"]["lora_config"]
+    facts = {
+        "data": Path(settings["dataset"]).name,
+        "method": f"LoRA of rank {lora['r']} on {', '.join(lora['target_modules'])}"
+        if settings["use_peft"]
+        else "all weights",
+        "steps": origin.steps or origin.run["plan"]["steps"],
+        "learning rate": settings["lr"],
+    }
+    losses = {record["step"]: record["eval_loss"] for record in origin.records if "eval_loss" in record}
+    for label, step in {"evaluation loss before": 0, "evaluation loss": origin.steps}.items():
+        if step in losses:
+            facts[label] = round(losses[step], 4)
+    return facts
+
+
+def _fenced(text: str, language: str) -> str:
+    """Inside a fence that is longer than any in the text, nothing is Markdown or HTML."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.removesuffix(chr(10))}\n{fence}"

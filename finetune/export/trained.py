@@ -1,0 +1,220 @@
+"""A trained model without its values: built as training built it but on the meta device, with a plan to read it."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import xxhash
+from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+
+from finetune.config.export_settings import ExportSettings
+from finetune.config.schema import Settings
+from finetune.errors import InputError
+from finetune.export.origin import Origin
+from finetune.export.pretrained import adapter_names, stored_adapter_name
+from finetune.model.adapters import add_lora
+from finetune.model.hub import loading
+from finetune.model.loading import (
+    check_coverage,
+    fit_to_tokenizer,
+    grown,
+    load_config,
+    load_tokenizer,
+    model_files,
+    model_fingerprint,
+    model_location,
+)
+from finetune.model.meta_loading import empty_model
+from finetune.weights.lazy import Lazy, Plan
+from finetune.weights.merging import lora_updates, merged, plain_name
+from finetune.weights.names import named_tensors
+from finetune.weights.stored import in_checkpoint, in_files
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Trained:
+    origin: Origin
+    base: Settings  # says where the config and the weights that were not trained come from
+    base_dtype: torch.dtype | None  # what those were held in; None if no run says
+    transformer: PreTrainedModel
+    adapted: PeftModel | None
+    tokenizer: PreTrainedTokenizerBase
+    stored_rows: int  # of the base model's embedding
+
+    def plain_plan(self, dtype: torch.dtype | None, merged_dtype: torch.dtype | None = None) -> Plan:
+        """Every tensor under its plain name, the adapter merged. Tied names share one entry.
+
+        `dtype` is for all of them, and `merged_dtype` only for those that an adapter changes.
+        """
+        if self.adapted is None:
+            return self._filled(self._own_tensors(dtype), named_tensors(self.transformer), dtype)
+        plan = self._filled(self._own_tensors(None), named_tensors(self.adapted), self.base_dtype)
+        dtype = dtype or self.base_dtype or next(iter(plan.values())).meta.dtype
+        plain = merged(plan, lora_updates(self.adapted), merged_dtype or dtype)
+        if merged_dtype:
+            return plain
+        cast_once = {lazy: lazy.to(dtype) if lazy.meta.is_floating_point() else lazy for lazy in plain.values()}
+        return {name: cast_once[lazy] for name, lazy in plain.items()}
+
+    def adapter_plan(self, dtype: torch.dtype | None) -> Plan:
+        """The tensors of peft's file."""
+        assert self.adapted is not None
+        tensors, own = named_tensors(self.adapted), self._own_tensors(dtype)
+        names = {*adapter_names(self.adapted, self.transformer.config.vocab_size > self.stored_rows), *own}
+        plan = self._filled(own, {name: t for name, t in tensors.items() if name in names}, self.base_dtype)
+        return {stored_adapter_name(name): lazy.to(dtype or lazy.meta.dtype) for name, lazy in plan.items()}
+
+    def _own_tensors(self, dtype: torch.dtype | None) -> Plan:
+        """What the origin itself holds, by the names of the model."""
+        path = self.origin.path
+        if self.origin.is_checkpoint:
+            stored = in_checkpoint(path, dtype).items()
+            return {key.removeprefix("model."): lazy for key, lazy in stored if key.startswith("model.")}
+        if self.adapted is None:
+            return {}
+        names = {stored_adapter_name(name): name for name in named_tensors(self.adapted)}
+        in_file = in_files([path / "adapter_model.safetensors"], dtype)
+        return {names.get(name, name): lazy for name, lazy in in_file.items()}
+
+    def _filled(self, own: Plan, tensors: dict[str, torch.Tensor], dtype: torch.dtype | None) -> Plan:
+        """A source for each of the tensors: the origin's own if it has one, and otherwise the base model's."""
+        path = self.origin.path
+        if unknown := own.keys() - tensors.keys():
+            raise InputError(
+                f"{path} holds weights that its model does not have, such as {min(unknown)}. "
+                "Give the model that the run started from as --model_name."
+            )
+        plan = _matched(tensors, own)
+        wanted = {name: tensor for name, tensor in tensors.items() if name not in plan}
+        if self._has_base and (lacking := [name for name, tensor in wanted.items() if tensor.requires_grad]):
+            raise InputError(f"{path} lacks {len(lacking)} trained weights, such as {lacking[0]}. Use an intact copy.")
+        plan |= self._from_base(wanted, dtype) if wanted else {}
+        for name, tensor in tensors.items():
+            if plan[name].meta.shape != tensor.shape:
+                raise InputError(
+                    f"{name} is stored with the shape {list(plan[name].meta.shape)}, and the config and the tokenizer "
+                    f"give {list(tensor.shape)}. Give those of the run, as --model_name and --tokenizer_name."
+                )
+        return {name: plan[name] for name in tensors}
+
+    @property
+    def _has_base(self) -> bool:
+        return self.origin.is_checkpoint or self.adapted is not None
+
+    def _from_base(self, wanted: dict[str, torch.Tensor], dtype: torch.dtype | None) -> Plan:
+        stored = _base_tensors(self.base, dtype)
+        if self._has_base:
+            _check_fingerprint(self.base, self.origin)
+        plan = _matched(wanted, {name: stored[plain_name(name)] for name in wanted if plain_name(name) in stored})
+        if missing := {plain_name(name): tensor for name, tensor in wanted.items() if name not in plan}:
+            if revert_weight_conversion(self.transformer, missing).keys() <= stored.keys():
+                raise InputError(
+                    f"{self.base.model_name} stores {min(missing)} in another form than it computes with, which export "
+                    "cannot read. Use --format adapter, or export a checkpoint of a run without --use_peft."
+                )
+            check_coverage(self.base.model_name, missing, misshapen=(), unused=())
+        fitted = {lazy: self._with_new_rows(lazy, wanted[name]) for name, lazy in plan.items()}
+        return {name: fitted[lazy] for name, lazy in plan.items()}
+
+    def _with_new_rows(self, lazy: Lazy, tensor: torch.Tensor) -> Lazy:
+        rows = self.transformer.config.vocab_size
+        if rows == self.stored_rows or (lazy.meta.shape[:1], tensor.shape[:1]) != ((self.stored_rows,), (rows,)):
+            return lazy
+        return Lazy.of(partial(grown, rows=rows), lazy)
+
+
+def open_trained(origin: Origin, settings: ExportSettings) -> Trained:
+    adapter = _adapter_config(origin)
+    base = _base_settings(origin, adapter, settings)
+    try:
+        config, tokenizer = load_config(base), load_tokenizer(base)
+    except InputError as error:
+        if origin.is_checkpoint or adapter:
+            raise InputError(f"{error}\nIf the run's base model has moved, say where with --model_name.") from error
+        raise
+    # Where only its config is needed, the run's own Hub model is not downloaded just to be checked.
+    if (origin.is_checkpoint or adapter) and (settings.model_name or Path(model_location(base)).is_dir()):
+        _check_fingerprint(base, origin)
+    stored_rows = config.vocab_size
+    base_dtype = DTYPES[origin.run["execution"]["weights"]] if origin.run else None
+    with loading("architecture", base.model_name):
+        transformer = empty_model(base, config, torch.float32)
+    if (origin.path / "generation_config.json").is_file():
+        with loading("generation config", str(origin.path)):
+            transformer.generation_config = GenerationConfig.from_pretrained(origin.path)
+    fit_to_tokenizer(transformer, tokenizer)
+    if origin.prompt_format:
+        origin.prompt_format.apply(tokenizer, transformer.generation_config)
+    adapted = None
+    if adapter:
+        adapter.base_model_name_or_path = model_location(base)
+        with loading("adapter", str(origin.path)):
+            adapted = cast(PeftModel, get_peft_model(transformer, adapter))
+    elif base.use_peft:
+        adapted = add_lora(transformer, base)
+    return Trained(origin, base, base_dtype, transformer, adapted, tokenizer, stored_rows)
+
+
+def _matched(tensors: dict[str, torch.Tensor], stored: Plan) -> Plan:
+    """Tied names share an entry, unless both are stored and differ. from_pretrained does the same."""
+    first = {tensors[name]: stored[name] for name in reversed(tensors) if name in stored}
+    plan = {name: first[tensor] for name, tensor in tensors.items() if tensor in first}
+    for name, lazy in stored.items():
+        if lazy is not plan[name] and _digest(lazy) != _digest(plan[name]):
+            plan[name] = lazy
+    return plan
+
+
+def _digest(lazy: Lazy) -> bytes:
+    """Compares two tensors without holding both."""
+    return xxhash.xxh3_128_digest(lazy.make().view(-1).view(torch.uint8).numpy().data)
+
+
+def _adapter_config(origin: Origin) -> PeftConfig | None:
+    if origin.is_checkpoint or not (origin.path / "adapter_config.json").is_file():
+        return None
+    with loading("adapter", str(origin.path)):
+        config: PeftConfig = PeftConfig.from_pretrained(str(origin.path))
+    config.inference_mode = False  # so that what was trained requires a gradient
+    return config
+
+
+def _base_settings(origin: Origin, adapter: PeftConfig | None, settings: ExportSettings) -> Settings:
+    """Whether remote code may run is never taken from the stored run."""
+    stored = origin.run.get("settings", {})
+    values: dict[str, Any] = {"model_name": str(origin.path)}
+    if origin.is_checkpoint:
+        values = {name: stored[name] for name in ("model_name", "tokenizer_name", "use_peft", "lora_config")}
+    elif adapter:
+        values["model_name"] = adapter.base_model_name_or_path or stored.get("model_name")
+        values["tokenizer_name"] = str(origin.path) if any(origin.path.glob("tokenizer*")) else None
+    elif settings.model_name:
+        raise InputError(f"{origin.path} holds a whole model, which needs no base. Leave out --model_name.")
+    if (origin.is_checkpoint or adapter) and (dcp_path := stored.get("fsdp_config", {}).get("dcp_path")):
+        values |= {"enable_fsdp": True, "fsdp_config": {"dcp_path": dcp_path}}
+    values |= settings.model_dump(include={"model_name", "tokenizer_name", "trust_remote_code"}, exclude_none=True)
+    if not values["model_name"]:
+        raise InputError(f"The adapter in {origin.path} does not name its base model. Give it as --model_name.")
+    return Settings.model_validate(values)
+
+
+def _base_tensors(base: Settings, dtype: torch.dtype | None) -> Plan:
+    if not base.fsdp_config.dcp_path:
+        return in_files(model_files(base), dtype)
+    stored = in_checkpoint(Path(base.fsdp_config.dcp_path).expanduser(), dtype)
+    prefix = "model." if any(key.startswith("model.model.") for key in stored) else ""
+    return {key.removeprefix(prefix): lazy for key, lazy in stored.items() if key.startswith(prefix)}
+
+
+def _check_fingerprint(base: Settings, origin: Origin) -> None:
+    if origin.run and model_fingerprint(base) != origin.run["model"]["fingerprint"]:
+        raise InputError(
+            f"The weights or the config of {base.model_name} differ from those that {origin.path} was trained on "
+            f"(--model_name {origin.run['settings']['model_name']}). Give a copy of those files as --model_name."
+        )

@@ -1,0 +1,175 @@
+"""GGUF exports in the programs that run them. Each test skips unless its program is on the PATH."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import finetune
+from finetune.data.prompt_format import as_chat_template
+from tests.export.llamas import LLAMA_3_ROPE, llama_3_tokenizer, save_llama, sentencepiece_tokenizer, stock_template
+from tests.support.ranks import free_port
+from tests.support.runs import LORA
+from tests.support.tiny import demo_rows
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+TEXTS = [
+    demo_rows("validation")[0]["dialogue"],
+    "It's 12345.678 o'clock,  isn't   it?\n\n\tCaf\xe9 \u65e5\u672c\u8a9e \U0001f600 WE'LL see_this(x)=1 ",
+]
+
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-server"), reason="llama.cpp's llama-server is not on the PATH"
+)
+needs_ollama = pytest.mark.skipif(not shutil.which("ollama"), reason="ollama is not on the PATH")
+
+
+@contextmanager
+def serving(command, port, ready, **environment):
+    """Yields a function that posts JSON to the server."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(path, **body):
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode() if body else None)
+        request.add_header("Content-Type", "application/json")
+        with opener.open(request, timeout=240) as response:
+            return json.load(response)
+
+    with Path("server.log").open("w") as log:
+        server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
+    try:
+        for _ in range(1200):
+            assert server.poll() is None, Path("server.log").read_text()
+            with suppress(OSError):
+                post(ready)
+                break
+            time.sleep(0.1)
+        yield post
+    finally:
+        server.kill()
+        server.wait()
+
+
+def llama_cpp(folder):
+    port = free_port()
+    options = f"--host 127.0.0.1 --port {port} --threads 1 --ctx-size 512 --parallel 1 --flash-attn off --jinja"
+    precise = ["--cache-type-k", "f32", "--cache-type-v", "f32"]
+    return serving(["llama-server", "--model", folder / "model.gguf", *options.split(), *precise], port, "/health")
+
+
+def greedy_in_llama_cpp(post, prompt):
+    answer = post("/completion", prompt=prompt, n_predict=30, temperature=0, ignore_eos=True, return_tokens=True)
+    return answer["tokens"]
+
+
+def greedy(model, prompt):
+    tokens = model.generate(torch.tensor([prompt]), do_sample=False, min_new_tokens=30, max_new_tokens=30)
+    return tokens[0, len(prompt) :].tolist()
+
+
+def assert_same_tokenization(post, tokenizer):
+    for text in TEXTS:
+        assert post("/tokenize", content=text)["tokens"] == tokenizer.encode(text, add_special_tokens=False)
+
+
+def served_prompt(post, tokenizer):
+    """The tokens that llama.cpp makes of a chat message, checked against those that transformers makes."""
+    messages = [{"role": "user", "content": TEXTS[0]}]
+    tokens = post("/tokenize", content=post("/apply-template", messages=messages)["prompt"], add_special=True)["tokens"]
+    assert tokens == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return tokens
+
+
+@needs_llama_cpp
+def test_a_tuned_smollm2_gives_the_same_30_tokens(export, settings):
+    weights = try_to_load_from_cache(SMOLLM, "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip(f"{SMOLLM} is not downloaded. Run: hf download {SMOLLM}")
+    changes = {
+        "model_name": Path(weights).parent,
+        "max_train_step": 3,
+        "batch_size_training": 2,
+        "run_validation": False,
+    }
+    run = finetune.prepare(**settings | LORA | changes)
+    run.train()
+    with llama_cpp(export("out", format="gguf")) as post:
+        assert_same_tokenization(post, run.tokenizer)
+        prompt = served_prompt(post, run.tokenizer)
+        tokens = greedy_in_llama_cpp(post, prompt)
+    assert tokens == greedy(run.model.eval(), prompt)
+    with run.model.disable_adapter():
+        assert tokens != greedy(run.model, prompt)
+
+
+@needs_llama_cpp
+def test_llama_3s_rope_scaling_and_vocabulary(export):
+    tokenizer = llama_3_tokenizer()
+    model = save_llama("base", tokenizer, rope_parameters=LLAMA_3_ROPE)
+    with llama_cpp(export("base", format="gguf")) as post:
+        assert_same_tokenization(post, tokenizer)
+        prompt = served_prompt(post, tokenizer)
+        tokens = greedy_in_llama_cpp(post, prompt)
+    assert tokens == greedy(model, prompt)
+    unscaled = {"rope_type": "default", "rope_theta": LLAMA_3_ROPE["rope_theta"]}
+    assert tokens != greedy(AutoModelForCausalLM.from_pretrained("base", rope_parameters=unscaled), prompt)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["sentencepiece", "gpt-2"])
+def test_other_vocabularies_and_options(export, tokenizer, kind):
+    if kind == "sentencepiece":
+        tokenizer = sentencepiece_tokenizer()
+        changes = {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}
+    else:
+        changes = {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "tie_word_embeddings": True}
+    model = save_llama("base", tokenizer, **changes)
+    prompt = tokenizer.encode(TEXTS[0])
+    with llama_cpp(export("base", format="gguf")) as post:
+        assert_same_tokenization(post, tokenizer)
+        tokens = greedy_in_llama_cpp(post, prompt)
+    assert tokens == greedy(model, prompt)
+    assert len(set(tokens)) > 10
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("dtype", ["q8_0", "q4_0"])
+def test_quantised_files_run(export, tokenizer, dtype):
+    save_llama("base", tokenizer)
+    folder, prompt = export("base", format="gguf", dtype=dtype), tokenizer.encode(TEXTS[0])
+    dequantised = AutoModelForCausalLM.from_pretrained(folder, gguf_file="model.gguf", dtype=torch.float32)
+    with llama_cpp(folder) as post:
+        # llama.cpp quantises the activations too, so only the first token is sure to agree.
+        assert greedy_in_llama_cpp(post, prompt)[0] == greedy(dequantised, prompt)[0]
+
+
+@needs_ollama
+def test_ollama_prompts_as_the_chat_template_does(export, tiny_model):
+    tokenizer, port = AutoTokenizer.from_pretrained(tiny_model()), free_port()
+    awkward = as_chat_template((('{{ .System }} """\n\\n \U0001f600', "text", '\t%s"'),), has_bos=True)
+    turns = [
+        {"role": role, "content": f"{role} {{{{ {n} }}}}"}
+        for n, role in enumerate(["system", "user", "assistant", "user"])
+    ]
+    environment = {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(Path.cwd()), "OLLAMA_NO_CLOUD": "1"}
+    with serving(
+        ["ollama", "serve"], port, "/api/version", OLLAMA_MODELS=str(Path("models").absolute()), **environment
+    ) as post:
+        for number, template in enumerate([awkward, stock_template("llama3_1"), stock_template("smollm2")]):
+            tokenizer.chat_template = template
+            save_llama(f"base{number}", tokenizer)
+            folder = export(f"base{number}", f"model{number}", format="gguf")
+            subprocess.run(["ollama", "create", folder.name], cwd=folder, env=os.environ | environment, check=True)
+            for messages in (turns[1:2], turns[:2], turns[1:], turns):
+                answer = post("/api/chat", model=folder.name, messages=messages, stream=False, _debug_render_only=True)
+                expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+                assert answer["_debug_info"]["rendered_template"] == expected.removeprefix(tokenizer.bos_token)
