@@ -68,7 +68,7 @@ def _split_inputs(layer: Any, peers: Peers) -> None:
         linear.forward = partial(_own_term, linear, peers)
     for dropout in getattr(layer, "lora_dropout", {}).values():
         if isinstance(dropout, nn.Dropout):
-            dropout.forward = partial(_own_dropout, dropout, peers)
+            dropout.forward = partial(_own_dropout, dropout, peers)  # type: ignore[method-assign]
     layer.register_forward_hook(lambda _, __, term: peers.sum(term))
 
 

@@ -42,7 +42,7 @@ class SplitHead:
         columns, elsewhere = _own_indices(targets, self.peers.span(self.vocabulary))
         of_target = logits.gather(-1, columns[:, None])[:, 0].masked_fill(elsewhere, 0)
         own = torch.stack([logits.logsumexp(-1), of_target])
-        normalisers, of_targets = self.peers.concatenate(own[..., None], self.peers.size)
+        normalisers, of_targets = self.peers.concatenate(own[..., None], self.peers.size).unbind()
         return normalisers.logsumexp(-1) - of_targets.sum(-1)
 
 

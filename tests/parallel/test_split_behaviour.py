@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -51,11 +52,16 @@ def held(settings):
     return whole, sum(local_part(weight).numel() for weight in model.parameters()), logits
 
 
-def test_each_rank_loads_its_part_and_the_parts_act_as_the_whole(settings, tiny_model, tokenizer):
+@pytest.fixture
+def larger_tokenizer(tokenizer):
     larger = copy.deepcopy(tokenizer)
     larger.add_tokens(["<a>", "<b>", "<c>"])
     larger.save_pretrained("larger")
-    variants = [settings, settings | LORA | {"tokenizer_name": "larger"}]
+    return {"tokenizer_name": "larger"}
+
+
+def test_each_rank_loads_its_part_and_the_parts_act_as_the_whole(settings, larger_tokenizer):
+    variants = [settings, settings | LORA | larger_tokenizer]
     layouts = [TP | PP, TP | FSDP, PP | FSDP]
     by_rank = Job(4, call_each, *((held, variant | layout) for variant in variants for layout in layouts)).results()
     expected = [alone for alone in map(held, variants) for _ in layouts]
@@ -65,6 +71,15 @@ def test_each_rank_loads_its_part_and_the_parts_act_as_the_whole(settings, tiny_
             assert_tensors_match(own, {name: weights[name] for name in own}, tolerance=0)
             assert own_elements < 0.45 * elements  # a quarter of the layers, and half of the tied embedding
             torch.testing.assert_close(own_logits, logits, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_from_two_stages_carries_the_grown_embeddings(settings, larger_tokenizer):
+    settings |= LORA | larger_tokenizer
+    finetune.main(**settings | {"output_dir": "alone"})
+    Job(2, train_each, settings | PP).results()
+    staged, alone = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("out", "alone"))
+    assert_tensors_match(staged, alone)
+    assert len(staged["base_model.model.lm_head.weight"]) == 515
 
 
 def answers(settings):
@@ -89,7 +104,7 @@ def test_lora_dropout_draws_the_masks_of_one_process(settings):
     settings |= {"use_peft": True, "lora_config": LORA["lora_config"] | {"lora_dropout": 0.3}, "num_epochs": 2}
     finetune.main(**settings | {"output_dir": "alone"})
     Job(2, train_each, settings | TP | {"activation_checkpointing": True}).results()
-    assert_steps_match(metrics("out"), [line for line in record_of("alone") if "loss" in line])
+    assert_steps_match(metrics("out"), record_of("alone"))
     assert_tensors_match(saved_weights(settings), saved_weights(settings | {"output_dir": "alone"}))
 
 
@@ -105,42 +120,31 @@ def test_on_the_same_layout_a_resume_is_bit_exact_with_dropout_and_bf16(settings
     assert (record_of("out"), weights_file("out")) == (record_of("unbroken"), weights_file("unbroken"))
 
 
-def train_with_an_overflow(settings):
-    """In the first step, on the last rank alone. Returns this rank's part of the tied weight."""
+def train_for_tied_part(settings, overflows=0):
+    """This rank's part of the tied weight afterwards. The first steps can be made to overflow, on one rank alone."""
     run = finetune.prepare(**settings)
-    if os.environ.get("RANK", "3") == "3":
-        overflow = run.model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
-        run.optimizer.zero_grad = lambda zero=run.optimizer.zero_grad: (
-            overflow.remove() if run.model.model.norm.weight.grad is not None else None,
-            zero(),
+    if overflows and os.environ.get("RANK", "3") == "3":
+        run.model.model.norm.weight.register_hook(
+            lambda gradient: gradient * math.inf if run.scheduler.last_epoch < overflows else gradient
         )
     run.train()
-    return tied_part(run)
-
-
-def tied_part(run):
     ends = (run.model.get_input_embeddings(), run.model.get_output_embeddings())
     return next(local_part(weight).clone() for end in ends for weight in end.parameters())
 
 
-def train_for_tied_part(settings):
-    run = finetune.prepare(**settings)
-    run.train()
-    return tied_part(run)
-
-
 def test_half_precision_follows_one_process_and_keeps_the_tied_copies_equal(settings):
     fp16, bf16 = (settings | {"mixed_precision": kind, "output_dir": kind} for kind in ("fp16", "bf16"))
-    train_with_an_overflow(fp16 | {"output_dir": "fp16-alone"})
+    train_for_tied_part(fp16 | {"output_dir": "fp16-alone"}, overflows=1)
     finetune.main(**bf16 | {"output_dir": "bf16-alone"})
-    calls = [(train_with_an_overflow, fp16 | TP | PP), (train_for_tied_part, bf16 | TP | PP | FSDP)]
+    calls = [(train_for_tied_part, fp16 | TP | PP, 1), (train_for_tied_part, bf16 | TP | PP | FSDP)]
     by_rank = Job(4, call_each, *calls).results()
     for first, last in zip(by_rank[0] + by_rank[1], by_rank[2] + by_rank[3], strict=True):
         assert torch.equal(first, last)
     assert [line["grad_norm"] is None for line in metrics("fp16")] == [True, False]
     for kind, tolerance in (("fp16", 5e-3), ("bf16", 3e-2)):
         for line, wanted in zip(metrics(kind), metrics(f"{kind}-alone"), strict=True):
-            assert (line["loss"], line["grad_norm"]) == pytest.approx((wanted["loss"], wanted["grad_norm"]), tolerance)
+            for key in ("loss", "grad_norm"):
+                assert (line[key] or 0) == pytest.approx(wanted[key] or 0, rel=tolerance)
 
 
 def order_of_passes(settings):

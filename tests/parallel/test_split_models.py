@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 
 import finetune
 from finetune.weights.dcp_reader import DcpReader
@@ -32,6 +33,15 @@ METHODS = {
     "head": lora_on("lm_head"),  # leaves the first stage nothing to train
 }
 EVERY_KIND = list(itertools.product([TIED, UNTIED], ["full", "lora"]))
+RULES = [
+    "model.layers.$LAYER_ID.mlp.gate_proj.weight, model.layers.$LAYER_ID.mlp.up_proj.weight -> mlp.$LAYER_ID, axis=0",
+    "model.embed_tokens.weight, lm_head.weight -> ends, axis=1",  # from the first stage and the last
+    "ends -> ends, dtype='bfloat16'",
+    "model.norm.weight -> _",
+]
+GATHERINGS = [
+    rules | threshold for rules in ({}, {"rules": RULES}) for threshold in ({}, {"memory_growth_threshold": 1})
+]
 LAYOUTS = {
     "tp2": (2, TP, [*EVERY_KIND, ("qwen3", "full"), (TIED, "ends")]),
     "pp2": (2, PP, [*EVERY_KIND, (TIED, "packed"), (UNTIED, "head")]),
@@ -82,7 +92,7 @@ def assert_matches_oracle(settings_for):
     def check(settings, model, method):
         steps, weights, eval_loss = trained_oracle(model, method)
         assert_steps_match(metrics(settings["output_dir"]), steps)
-        assert_tensors_match(checkpointed_weights(settings, len(steps)), weights)
+        assert_tensors_match(saved_weights(settings), weights)
         if eval_loss is not None:  # the oracle evaluates whole samples, which a concat stream cuts
             assert metrics(settings["output_dir"], "eval_loss")[-1]["eval_loss"] == pytest.approx(eval_loss, abs=1e-4)
 
@@ -96,27 +106,75 @@ def checkpointed_weights(settings, step):
     return {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
 
 
+def train_and_gather(*runs):
+    """For each run, what `full_parameters` gives this rank: as it is, and for full training in every other way."""
+    results = []
+    for settings in runs:
+        run = finetune.prepare(**settings)
+        run.train()
+        ways = GATHERINGS[: 1 if settings.get("use_peft") else None]
+        results.append([dict(finetune.full_parameters(run.model, **way)) for way in ways])
+    return results
+
+
 @pytest.fixture(scope="module")
-def trained_in(settings_for):
-    """The settings of a layout's finished runs, which share one launch."""
+def launched(settings_for):
+    """A layout's runs share one launch. Gives their settings, and what each rank gathered."""
 
     @functools.cache
-    def runs_of(layout):
+    def launch(layout):
         ranks, options, cases = LAYOUTS[layout]
         runs = {case: settings_for(layout, *case) for case in cases}
-        job = Job(ranks, train_each, *runs.values())
-        job.results()
+        job = Job(ranks, train_and_gather, *runs.values())
+        gathered = dict(zip(cases, zip(*job.results(), strict=True), strict=True))
         assert job.stderr.count("fast path.") == len(runs) * options.get("fast_path", True), job.stderr
         assert not [line for line in job.stderr.splitlines() if "Warning" in line and "tie_word_embeddings" not in line]
-        return runs
+        return runs, gathered
 
-    return runs_of
+    return launch
+
+
+@pytest.fixture(scope="module")
+def trained_in(launched):
+    return lambda layout: launched(layout)[0]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_matches_the_oracle(trained_in, assert_matches_oracle, layout):
     for case, settings in trained_in(layout).items():
         assert_matches_oracle(settings, *case)
+
+
+def with_rules_applied(tensors):
+    tensors = dict(tensors)
+    for name in [name for name in tensors if name.endswith("gate_proj.weight")]:
+        halves = tensors.pop(name), tensors.pop(name.replace("gate_proj", "up_proj"))
+        tensors[f"mlp.{name.split('.')[2]}"] = torch.cat(halves)
+    tensors["ends"] = torch.cat([tensors.pop("model.embed_tokens.weight"), tensors.pop("lm_head.weight")], 1).bfloat16()
+    del tensors["model.norm.weight"]
+    return tensors
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_full_parameters_gives_every_rank_the_bits_of_the_shards(launched, layout):
+    """The shards reach the last checkpoint without being gathered."""
+    runs, gathered = launched(layout)
+    for case, settings in runs.items():
+        if not settings.get("use_peft"):
+            plain = checkpointed_weights(settings, len(metrics(settings["output_dir"])))
+            plain.setdefault("lm_head.weight", plain["model.embed_tokens.weight"])
+            for of_rank in gathered[case]:
+                for way, tensors in zip(GATHERINGS, of_rank, strict=True):
+                    expected = with_rules_applied(plain) if "rules" in way else plain
+                    torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
+        else:
+            adapted = AutoPeftModelForCausalLM.from_pretrained(settings["output_dir"])
+            for layer in (adapted.get_input_embeddings(), adapted.get_output_embeddings()):
+                base = getattr(layer, "base_layer", layer)  # peft would merge both adapters into a tied weight
+                base.weight = torch.nn.Parameter(base.weight.clone())
+            expected = adapted.merge_and_unload().state_dict()
+            for [tensors] in gathered[case]:
+                assert_tensors_match(tensors, expected, tolerance=1e-6)
 
 
 def after_epoch_1(settings):
