@@ -17,6 +17,7 @@ from finetune.export.pretrained import (
     without_repeats,
     write_adapter,
     write_model,
+    write_tokenizer,
 )
 from finetune.export.staging import flush_files, move_files, staging_in
 from finetune.parallel.world import World
@@ -51,7 +52,7 @@ def save_final_model(
                     if not world.is_main:
                         return
                     staging = stack.enter_context(staging_in(folder))
-                    tokenizer.save_pretrained(staging)
+                    write_tokenizer(staging, tokenizer)
                     prompt_format.save(staging)
                     if isinstance(model, PeftModel):
                         write_adapter(staging, model, plan, tensors)

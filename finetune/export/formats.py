@@ -10,7 +10,14 @@ from finetune.export.card import model_card
 from finetune.export.gguf_file import GgufFile
 from finetune.export.modelfile import modelfile
 from finetune.export.origin import find_origin
-from finetune.export.pretrained import in_stored_form, ties_of, without_repeats, write_adapter, write_model
+from finetune.export.pretrained import (
+    in_stored_form,
+    ties_of,
+    without_repeats,
+    write_adapter,
+    write_model,
+    write_tokenizer,
+)
 from finetune.export.trained import DTYPES, Trained, open_trained
 from finetune.model.hub import quiet_transformers
 from finetune.weights.lazy import stream
@@ -34,7 +41,7 @@ def prepare_export(settings: ExportSettings, rules: list[Rule]) -> Write:
         log.info(f"Exporting {trained.origin.path} as {settings.format}.")
         with quiet_transformers():
             if settings.format != "gguf":
-                trained.tokenizer.save_pretrained(folder)
+                write_tokenizer(folder, trained.tokenizer)
             if trained.origin.prompt_format:
                 trained.origin.prompt_format.save(folder)
             (folder / "README.md").write_text(model_card(trained, settings, rules), encoding="utf-8")

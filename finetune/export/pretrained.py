@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -71,6 +71,15 @@ def write_model(folder: Path, model: PreTrainedModel, plan: Plan, tensors: Tenso
     _add_version_4_keys(folder / "config.json")
     model.generation_config.save_pretrained(folder)
     write_shards(folder, plan, tensors, always_index)
+
+
+def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # tokenizers reports a full disk as a bare Exception
+        if "(os error" in str(error):
+            raise OSError(str(error)) from error
+        raise
 
 
 def adapter_names(model: PeftModel, embeddings_grew: bool) -> list[str]:

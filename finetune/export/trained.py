@@ -31,7 +31,7 @@ from finetune.model.loading import (
 from finetune.model.meta_loading import empty_model
 from finetune.weights.lazy import Lazy, Plan
 from finetune.weights.merging import lora_updates, merged, plain_name
-from finetune.weights.names import named_tensors
+from finetune.weights.names import named_tensors, without_wrappers
 from finetune.weights.stored import in_checkpoint, in_files
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -75,7 +75,8 @@ class Trained:
         path = self.origin.path
         if self.origin.is_checkpoint:
             stored = in_checkpoint(path, dtype).items()
-            return {key.removeprefix("model."): lazy for key, lazy in stored if key.startswith("model.")}
+            weights = {key.removeprefix("model."): lazy for key, lazy in stored if key.startswith("model.")}
+            return {without_wrappers(name): lazy for name, lazy in weights.items()}
         if self.adapted is None:
             return {}
         names = {stored_adapter_name(name): name for name in named_tensors(self.adapted)}
@@ -116,7 +117,7 @@ class Trained:
             if revert_weight_conversion(self.transformer, missing).keys() <= stored.keys():
                 raise InputError(
                     f"{self.base.model_name} stores {min(missing)} in another form than it computes with, which export "
-                    "cannot read. Use --format adapter, or export a checkpoint of a run without --use_peft."
+                    "cannot read. Export an adapter with --format adapter, and a full fine-tune from a checkpoint."
                 )
             check_coverage(self.base.model_name, missing, misshapen=(), unused=())
         fitted = {lazy: self._with_new_rows(lazy, wanted[name]) for name, lazy in plan.items()}

@@ -35,7 +35,7 @@ def default_world() -> World:
     """The default process group, which need not be one that finetune made."""
     if not dist.is_initialized():
         return World(0, 1, torch.device("cpu"))
-    on_cuda = "nccl" in dist.get_backend() and torch.cuda.is_available()
+    on_cuda = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_cuda else torch.device("cpu")
     return World(dist.get_rank(), dist.get_world_size(), device)
 

@@ -6,11 +6,12 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralConfig
 
 import finetune
 from finetune.data.prompt_format import PromptFormat
-from finetune.errors import TrainingError
+from finetune.errors import InputError, TrainingError
 from finetune.export import final_model, safetensors_files
 from finetune.parallel.world import join_world
 from tests.support.ranks import Job
@@ -120,7 +121,20 @@ def test_pipeline_stages_are_saved_as_one_model(tiny_model):
     assert shapes[0] == shapes[1]
 
 
-def test_a_model_with_experts_is_saved_in_the_form_that_it_was_read_in(settings, tokenizer):
+@pytest.mark.parametrize("changes", [{}, LORA], ids=["full", "lora"])
+def test_torchs_wrappers_leave_no_trace_in_the_names(settings, changes):
+    run = finetune.prepare(**settings | changes)
+    run.model.save_pretrained("plain")
+    layers = run.model.get_decoder().layers
+    layers[0] = torch.compile(checkpoint_wrapper(layers[0]), backend="eager")
+    Path("out").mkdir()
+    prompt_format, world = PromptFormat(name="text", stop_tokens=(0,)), join_world("cpu", needs_group=False)
+    final_model.save_final_model(run.model, run.tokenizer, prompt_format, Path("out"), False, world)
+    saved, plain = (load_file(*Path(folder).glob("*.safetensors")) for folder in ("out", "plain"))
+    torch.testing.assert_close(saved, plain, rtol=0, atol=0)
+
+
+def test_a_model_with_experts_is_saved_in_the_form_that_it_was_read_in(export, settings, tokenizer):
     shape = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = MixtralConfig(vocab_size=len(tokenizer), num_hidden_layers=2, num_local_experts=3, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained("experts")
@@ -130,4 +144,7 @@ def test_a_model_with_experts_is_saved_in_the_form_that_it_was_read_in(settings,
     run.model.save_pretrained("by_transformers")
     saved = load_file("out/model.safetensors")
     assert "model.layers.1.block_sparse_moe.experts.2.w3.weight" in saved
-    torch.testing.assert_close(saved, load_file("by_transformers/model.safetensors"), rtol=0, atol=0)
+    for folder in ("by_transformers", export("out/checkpoint-1")):
+        torch.testing.assert_close(saved, load_file(*Path(folder).glob("*.safetensors")), rtol=0, atol=0)
+    with pytest.raises(InputError, match="in another form"):
+        export("out", "again")

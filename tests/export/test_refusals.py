@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 import finetune
 from finetune.config.export_settings import ExportSettings
@@ -126,8 +126,6 @@ def in_a_process(**settings):
 
 
 def with_remote_code(step, settings):
-    from transformers import dynamic_module_utils
-
     dynamic_module_utils.HF_MODULES_CACHE = str(Path("modules").absolute())
     if step == "train":
         return finetune.main(**settings)
@@ -156,8 +154,11 @@ def test_remote_code_runs_only_when_this_command_asks(settings):
 
 def on_a_small_disk(run):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
-    return [in_a_process(checkpoint=run, output_dir="new/folder", format=kind) for kind in ("hf", "gguf")]
+    errors = []
+    for kind, limit in [("hf", 60_000), ("gguf", 60_000), ("hf", 10_000)]:  # the last stops the tokenizer
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        errors.append(in_a_process(checkpoint=run, output_dir="new/folder", format=kind))
+    return errors
 
 
 def killed_while_writing(run):

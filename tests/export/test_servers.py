@@ -55,7 +55,7 @@ def serving(command, port, ready, **environment):
             time.sleep(0.1)
         yield post
     finally:
-        server.kill()
+        server.terminate()
         server.wait()
 
 
@@ -173,3 +173,6 @@ def test_ollama_prompts_as_the_chat_template_does(export, tiny_model):
                 answer = post("/api/chat", model=folder.name, messages=messages, stream=False, _debug_render_only=True)
                 expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
                 assert answer["_debug_info"]["rendered_template"] == expected.removeprefix(tokenizer.bos_token)
+            options = {"num_predict": 1, "num_thread": 1}
+            answer = post("/api/chat", model=folder.name, messages=turns, stream=False, keep_alive=0, options=options)
+            assert answer["prompt_eval_count"] == len(tokenizer.encode(expected, add_special_tokens=False))  # one BOS

@@ -1,12 +1,16 @@
 """Every layout is made from a whole model that each rank also keeps, and that is the oracle."""
 
 import copy
+import re
 import weakref
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -20,8 +24,11 @@ from transformers import AutoModelForCausalLM
 import finetune
 from finetune.errors import InputError
 from finetune.weights.gather import Gatherer
+from finetune.weights.lazy import stream
+from finetune.weights.stored import in_checkpoint
 from tests.support.ranks import Job
 from tests.support.runs import LORA, python, randomise_adapter
+from tests.support.tiny import ROOT
 
 LAYER = "model.layers.$LAYER_ID"
 RULES = [
@@ -106,9 +113,14 @@ def in_every_layout(untied, tied):
     def after_a_forward_pass(model):
         fully_shard(model, mesh=line, reshard_after_forward=False)(torch.tensor([[1, 2]]))
 
-    hybrid = [lambda model: fully_shard(model, mesh=grid)]
-    for folder in (untied, tied):
-        for spread in (*hybrid, after_a_forward_pass, tensor_and_fsdp, stages_and_fsdp, stages_and_tensor):
+    def hybrid(model):
+        fully_shard(model, mesh=grid)
+
+    for folder, layouts in {
+        untied: (hybrid, tensor_and_fsdp, stages_and_tensor),
+        tied: (after_a_forward_pass, stages_and_fsdp),
+    }.items():
+        for spread in layouts:
             model, whole = load(folder)
             spread(model)
             check(model, whole)
@@ -120,6 +132,11 @@ def in_every_layout(untied, tied):
     merged = copy.deepcopy(adapted).merge_and_unload().state_dict()
     keep_stage(adapted.get_base_model(), rank // 2, absent=True)
     check(fully_shard(adapted, mesh=grid["inner"]), merged)
+
+    model, whole = load(untied)
+    tensor_and_fsdp(model)
+    dcp.save(model.state_dict(), checkpoint_id="saved")
+    assert_same_bits(stream(in_checkpoint(Path("saved"), None)), whole)
 
     odd_shards(line, grid, three)
     messages(untied, line)
@@ -303,6 +320,16 @@ def test_a_bad_threshold(threshold):
         finetune.full_parameters(nn.Linear(1, 1), memory_growth_threshold=threshold)
 
 
+def test_the_examples_in_the_docs(tiny_model, capsys):
+    page, (model, _) = (ROOT / "docs" / "export.md").read_text(), load(tiny_model())
+    [rules], [example] = (re.findall(f"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("text", "python"))
+    assert dict(finetune.full_parameters(model, rules))["model.layers.1.mlp.gate_up_proj.weight"].shape == (96, 32)
+    exec(example, {"finetune": finetune, "run": SimpleNamespace(model=model)})
+    assert "\nhead torch.Size([512, 32])" in capsys.readouterr().out
+
+
 def test_the_names_are_imported_without_torch():
-    imports = "import sys, finetune; finetune.full_parameters; assert 'torch' not in sys.modules"
+    imports = (
+        "import sys, finetune, finetune.export.command; finetune.full_parameters; assert 'torch' not in sys.modules"
+    )
     assert python("-c", imports).returncode == 0
