@@ -11,13 +11,14 @@ import json
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+from benchmarks.memory import peak_allocation
 
 BAR = 0.65
 GIB = 2**30
@@ -53,29 +54,6 @@ def settings_for(folder: Path) -> dict[str, Any]:
     }
 
 
-def _allocated() -> int:
-    """Anonymous memory. Pages of a mapped file belong to the page cache, which the ranks share."""
-    return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
-
-
-@contextmanager
-def _peak_growth(result: dict[str, Any], key: str) -> Iterator[None]:
-    start, samples, done = _allocated(), [], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.002):
-            samples.append(_allocated())
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        yield
-    finally:
-        done.set()
-        sampler.join()
-    result[key] = max(*samples, _allocated()) - start
-
-
 def measure_loading(folder: Path, sharded: str) -> dict[str, Any]:
     """Full fine-tuning with default settings: the bf16 files become fp32 weights."""
     import finetune
@@ -85,13 +63,15 @@ def measure_loading(folder: Path, sharded: str) -> dict[str, Any]:
     build_model = assembly.build_model
 
     def measured(*arguments: Any) -> Any:
-        with _peak_growth(result, "loading"):
-            return build_model(*arguments)
+        with peak_allocation() as loading:
+            built = build_model(*arguments)
+        result["loading"] = loading.growth
+        return built
 
     assembly.build_model = measured
-    with _peak_growth(result, "prepare"):
+    with peak_allocation() as preparing:
         finetune.prepare(**settings_for(folder), enable_fsdp=sharded)
-    return result
+    return result | {"prepare": preparing.growth}
 
 
 def measure_saving(folder: Path, rounds: str) -> dict[str, Any]:

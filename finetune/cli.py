@@ -2,21 +2,30 @@
 
 import functools
 import io
+import json
 import operator
 import os
 import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from importlib import metadata
+from typing import NamedTuple
 
 import fire
+from pydantic.fields import FieldInfo
+from rich.console import Console
 
 from finetune import commands
+from finetune.config.data_settings import PlanSettings
 from finetune.config.describe import help_text
-from finetune.config.names import full_name, may_stand_alone
+from finetune.config.load import validated
+from finetune.config.names import FIELDS, full_name, may_stand_alone
+from finetune.config.section import Section
 from finetune.errors import InputError, TrainingError
 from finetune.tracking.console import is_first_process, printable
+from finetune.tracking.plan_view import plan_text
 from finetune.tracking.summary import summary_text
 
 _FLAG = re.compile(r"--|-[A-Za-z]")
@@ -69,10 +78,11 @@ def _dispatch(arguments: list[str]) -> None:
         verb = "train" if _FLAG.match(arguments[0]) else arguments.pop(0)
         if verb not in _VERBS:
             raise InputError(f"There is no command {verb!r}. Use {', '.join(_VERBS)}, or start with a --flag.")
-        fire.Fire(_VERBS[verb], _joined_flags(arguments), name="finetune")
+        as_typed = fire.decorators.SetParseFn(str)(_VERBS[verb].run)
+        fire.Fire(as_typed, _joined_flags(arguments, _VERBS[verb]), name="finetune")
 
 
-def _joined_flags(arguments: list[str]) -> list[str]:
+def _joined_flags(arguments: list[str], verb: "_Verb") -> list[str]:
     """Rewrite the arguments as `--name=value`, the one form that fire does not reinterpret.
 
     Left alone, fire reads `--normalize` as `rmalize=False`, and minds a stray word only after the whole run.
@@ -85,11 +95,11 @@ def _joined_flags(arguments: list[str]) -> list[str]:
                 f"{argument!r} belongs to no flag. Quote a value that has spaces, and join a list with commas."
             )
         typed, equals, value = argument.lstrip("-").partition("=")
-        name = typed if typed == "config" else full_name(typed)
+        name, field = verb.flag_name(typed)
         if not equals:
             if arguments and not _FLAG.match(arguments[0]):
                 value = arguments.pop(0)
-            elif may_stand_alone(name):
+            elif field and may_stand_alone(name, field):
                 value = "true"
             else:
                 raise InputError(f"--{name} needs a value, as in --{name} VALUE.")
@@ -97,11 +107,38 @@ def _joined_flags(arguments: list[str]) -> list[str]:
     return joined
 
 
-@fire.decorators.SetParseFn(str)  # type: ignore[untyped-decorator]
+class _Verb(NamedTuple):
+    run: Callable[..., None]
+    options: type[Section] = Section  # its own flags
+    takes_settings: bool = True
+
+    def flag_name(self, typed: str) -> tuple[str, FieldInfo | None]:
+        own = {field.alias or name: field for name, field in self.options.model_fields.items()}
+        name = typed.replace("-", "_")
+        if name in own or (name == "config" and self.takes_settings):
+            return name, own.get(name)
+        if not self.takes_settings:
+            raise InputError(f"This command has no flag --{typed}. It takes --{', --'.join(own)}.")
+        name = full_name(typed)
+        return name, FIELDS[name]
+
+
 def _train(**flags: str) -> None:
     results = commands.main(**flags)
     if is_first_process():
         print(summary_text(results))
 
 
-_VERBS = {"train": _train}
+def _plan(**flags: str) -> None:
+    own = {name: flags.pop(name) for name in list(flags) if name != "config" and name not in FIELDS}
+    options = validated(PlanSettings, own)
+    if is_first_process():
+        with redirect_stdout(sys.stderr):  # a custom dataset may print
+            plan = commands.plan(options, **flags)
+        if options.as_json:
+            print(json.dumps(plan))
+        else:
+            Console(highlight=False, soft_wrap=True).print(plan_text(plan))
+
+
+_VERBS = {"train": _Verb(_train), "plan": _Verb(_plan, PlanSettings)}

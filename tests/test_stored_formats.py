@@ -10,6 +10,7 @@ import pytest
 
 import finetune
 from finetune.checkpoints import manifest
+from finetune.data import prompt_format
 from finetune.tracking import folder
 from tests.support.runs import metrics
 from tests.support.tiny import ROOT
@@ -27,9 +28,17 @@ def test_a_stored_run_resumes_to_its_unbroken_result(fixture, tmp_path, capsys):
     assert results["eval_loss"] == pytest.approx(float((fixture / "eval_loss.txt").read_text()), abs=1e-4)
 
 
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_stored_prompt_format_is_read_whole(fixture):
+    stored = json.loads((fixture / "run" / "run.json").read_text())["data"]["prompt_format"]
+    assert prompt_format.PromptFormat.of(stored, fixture).model_dump(mode="json").items() >= stored.items()
+
+
 def test_the_current_formats_have_a_fixture():
     versions = [
         json.loads((FIXTURES[-1] / "run" / name).read_text())["format_version"]
         for name in ("run.json", "checkpoint-3/checkpoint.json")
     ]
     assert versions == [folder.FORMAT_VERSION, manifest.FORMAT_VERSION]
+    described = json.loads((FIXTURES[-1] / "run" / "run.json").read_text())
+    assert described["data"]["prompt_format"]["format_version"] == prompt_format.FORMAT_VERSION

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from finetune.config.bundled import bundled_configs
+from finetune.config.data_settings import PlanSettings
 from finetune.config.schema import GROUPS, SECTIONS
 
 _USAGE = """\
@@ -15,6 +16,7 @@ Fine-tune a Llama-family model.
 
   finetune [train] --model_name MODEL --dataset FILE [--flag value ...]
   finetune [train] --config FILE_OR_NAME [--flag value ...]
+  finetune plan [the flags of train] [--show N] [--json]
   finetune                                    (runs the demo)
 
 Flags override the config, a YAML file with the same names. A true|false flag alone means true."""
@@ -50,9 +52,10 @@ def reference_tables() -> str:
 
 def _sections() -> Iterator[tuple[str, list[_Entry]]]:
     prefixed = [("", section) for section in SECTIONS] + [(f"{name}.", group) for name, group in GROUPS.items()]
+    prefixed.append(("", PlanSettings))
     for prefix, section in prefixed:
         entries = [
-            _Entry(f"--{prefix}{name}", _values(field), _default(field), str(field.description))
+            _Entry(f"--{prefix}{field.alias or name}", _values(field), _default(field), str(field.description))
             for name, field in section.model_fields.items()
         ]
         yield str(section.__doc__), entries
@@ -63,7 +66,7 @@ def _values(field: FieldInfo) -> str:
     if get_origin(declared) is Literal:
         return "|".join(get_args(declared))
     if get_origin(declared) is tuple:
-        return "NAME,NAME"
+        return "NAME,NAME" if field.default else "NUMBER,NUMBER"
     by_type: dict[object, str] = {bool: "true|false", int: "N", float: "NUMBER"}
     return by_type.get(declared, "TEXT")
 
@@ -72,5 +75,5 @@ def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
     if isinstance(field.default, tuple):
-        return ",".join(field.default)
+        return ",".join(field.default) or "none"
     return field.default if isinstance(field.default, str) else str(field.default).lower()

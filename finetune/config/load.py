@@ -3,20 +3,25 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from finetune.config.accelerate_env import accelerate_settings
 from finetune.config.command_line import as_flags
+from finetune.config.data_settings import RECIPE_GROUPS
 from finetune.config.deepspeed import deepspeed_settings
 from finetune.config.names import full_name
 from finetune.config.schema import AutomaticSettings, Settings
+from finetune.config.section import Section
+from finetune.config.sources import name_of
 from finetune.config.yaml_file import read_config
 from finetune.errors import InputError
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Section)
 
 
 def load_settings(given: Mapping[str, Any]) -> Settings:
@@ -40,8 +45,12 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
     for name, value in values.items():
         group, _, key = name.rpartition(".")
         (nested.setdefault(group, {}) if group else nested)[key] = value
+    return validated(Settings, nested)
+
+
+def validated(schema: type[S], values: Mapping[str, Any]) -> S:
     try:
-        return Settings.model_validate(nested)
+        return schema.model_validate(values)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
 
@@ -51,13 +60,16 @@ def notices(settings: Settings) -> Iterator[str]:
     for name, field in AutomaticSettings.model_fields.items():
         if name in settings.model_fields_set:
             yield f"--{name} is no longer needed. {field.description}."
+    named = {name_of(source) for source in (*settings.sources, *settings.eval_sources)}
     needs = {
         "lora_config": (settings.use_peft, "--use_peft"),
         "peft_method": (settings.use_peft, "--use_peft"),
         "gradient_clipping_threshold": (settings.gradient_clipping, "--gradient_clipping"),
         "gamma": (settings.lr_scheduler == "step", "--lr_scheduler step"),
         "packing_style": (settings.batching_strategy == "packing", "--batching_strategy packing"),
-        "samsum_dataset": ("samsum_dataset" in (settings.dataset, settings.eval_dataset), "--dataset samsum_dataset"),
+        **{recipe: (recipe in named, f"--dataset {recipe}") for recipe in RECIPE_GROUPS},
+        "data_path": (bool(named & {*RECIPE_GROUPS} - {"grammar_dataset"}), "a recipe that reads it; use --dataset"),
+        "test_split": (settings.run_validation, "--run_validation"),
         "eval_dataset": (settings.run_validation, "--run_validation"),
         "eval_steps": (settings.run_validation, "--run_validation"),
         "max_eval_step": (settings.run_validation, "--run_validation"),
@@ -66,6 +78,10 @@ def notices(settings: Settings) -> Iterator[str]:
     for name, (in_effect, needed) in needs.items():
         if name in settings.model_fields_set and not in_effect:
             yield f"--{name} has no effect without {needed}."
+    for name in sorted(settings.alpaca_dataset.model_fields_set - {"data_path"}):
+        yield f"--alpaca_dataset.{name} has no effect: 5% of the file is held out."
+    if settings.grammar_dataset.data_path:
+        yield "--grammar_dataset.data_path has no effect: train_split and test_split name the files."
     fsdp = settings.fsdp_config
     for name in sorted(fsdp.model_fields_set - {"pure_bf16"}):
         if not settings.enable_fsdp:
@@ -88,7 +104,7 @@ def _announced(origin: str, translated: Mapping[str, Any], stronger: Mapping[str
 
 def _by_full_name(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and name not in ("dataset", "eval_dataset"):
             yield from _by_full_name(value, f"{prefix}{name}.")
         else:
             yield full_name(f"{prefix}{name}"), value

@@ -21,8 +21,7 @@ _UNSUPPORTED_COOKBOOK_NAMES = frozenset(
     """
     optimizer fsdp_config.optimizer dist_checkpoint_root_folder dist_checkpoint_folder from_peft_checkpoint
     freeze_layers num_freeze_layers freeze_LLM_only quantization quantization_config llama_adapter_config use_wandb
-    wandb_config save_metrics flop_counter flop_counter_start use_profiler profiler_dir alpaca_dataset grammar_dataset
-    custom_dataset
+    wandb_config save_metrics flop_counter flop_counter_start use_profiler profiler_dir
     """.split()  # noqa: SIM905
 )
 
@@ -44,9 +43,9 @@ def full_name(typed: str) -> str:
     raise InputError(f"There is no setting --{typed}. {_suggestion(name)}")
 
 
-def may_stand_alone(name: str) -> bool:
+def may_stand_alone(name: str, field: FieldInfo) -> bool:
     """Whether the flag, without a value, means true."""
-    declared = FIELDS[name].annotation if name in FIELDS else None
+    declared = field.annotation
     return declared is bool or "true" in get_args(declared) or name == "mixed_precision"
 
 
@@ -62,6 +61,9 @@ def _suggestion(name: str) -> str:
         "per_device_train_batch_size": "batch_size_training",
         "max_grad_norm": "gradient_clipping_threshold",
         "model": "model_name",
+        "dataset_name": "dataset",
+        "dataset_text_field": "text_column",
+        "split": "train_split",
         "lora_r": "lora_config.r",
         "rank": "lora_config.r",
         "config": "config",

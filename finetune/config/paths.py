@@ -4,19 +4,17 @@ import difflib
 from pathlib import Path
 
 from finetune.config.schema import Settings
+from finetune.config.sources import RECIPES, exists, expanded, glob_matches, hub_reference, split_function
 from finetune.errors import InputError
 
-RECIPES = ("samsum_dataset", "demo_dataset")
+_RECIPE_FILES = {"alpaca_dataset": "data_path", "grammar_dataset": "train_split", "custom_dataset": "file"}
 
 
 def check_paths(settings: Settings) -> None:
-    sources = {"dataset": settings.dataset, "eval_dataset": settings.eval_dataset}
-    for flag, source in sources.items():
-        if source is not None and source not in RECIPES and not Path(source).expanduser().is_file():
-            raise InputError(
-                f"--{flag} {source} is not a file.{_nearest(source, RECIPES)} "
-                f"Give a CSV, JSON or JSONL file, or one of: {', '.join(RECIPES)}."
-            )
+    for flag, sources in {"dataset": settings.sources, "eval_dataset": settings.eval_sources}.items():
+        for source in sources:
+            if isinstance(source, str):
+                _check_source(flag, source, settings)
     for flag, name in {"model_name": settings.model_name, "tokenizer_name": settings.tokenizer_name}.items():
         if name is None:
             continue
@@ -35,8 +33,26 @@ def check_paths(settings: Settings) -> None:
             raise InputError(f"--{flag} {name} is not a folder.{_nearest(name)} Give a checkpoint's folder.")
 
 
+def _check_source(flag: str, source: str, settings: Settings) -> None:
+    if source in _RECIPE_FILES:
+        name = _RECIPE_FILES[source]
+        file = getattr(settings.recipe(source), name)
+        if not file:
+            raise InputError(f"{source} reads a file of yours. Name it with --{source}.{name}.")
+        file = split_function(file)[0] if name == "file" else file
+        if not exists(file):
+            raise InputError(f"--{source}.{name} {file} is not a file.{_nearest(file)} Correct the path.")
+    elif not (source in RECIPES or exists(source) or hub_reference(source) or glob_matches(source)):
+        raise InputError(
+            f"--{flag} {source} is not a file or a folder, and matches none.{_nearest(source, RECIPES)} "
+            f"Give a path, a quoted glob, a Hub id (owner/name) or one of: {', '.join(RECIPES)}."
+        )
+
+
 def _nearest(typed: str, names: tuple[str, ...] = ()) -> str:
-    path = Path(typed).expanduser()
+    path = expanded(typed)
+    if not exists(str(path.parent)):
+        return ""
     siblings = {sibling.name: str(sibling) for sibling in path.parent.glob("*") if sibling != path}
     nearest = difflib.get_close_matches(path.name, [*siblings, *names], n=1, cutoff=0.8)
     return f" Did you mean {siblings.get(nearest[0], nearest[0])}?" if nearest else ""

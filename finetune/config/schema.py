@@ -1,15 +1,11 @@
 """The one schema behind flags, YAML files, Python keywords, `--help` and the reference page."""
 
-import os
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-
-def _split_commas(value: Any) -> Any:
-    if isinstance(value, str):
-        return [name.strip(" '\"") for name in value.strip("[]() ").split(",") if name.strip()]
-    return value
+from finetune.config.data_settings import RECIPE_GROUPS, BatchingSettings, DataSettings, FormatSettings, RecipeSettings
+from finetune.config.section import Names, Section, Text
 
 
 def _precision_name(value: Any) -> Any:
@@ -31,36 +27,7 @@ def _enum_member(value: Any) -> Any:
 Switch = Annotated[Literal["auto", "true", "false"], BeforeValidator(_switch_name)]
 Strategy = Annotated[Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"], BeforeValidator(_enum_member)]
 CheckpointType = Annotated[Literal["SHARDED_STATE_DICT", "FULL_STATE_DICT"], BeforeValidator(_enum_member)]
-Text = Annotated[str, Field(min_length=1)]
-Names = Annotated[tuple[Text, ...], BeforeValidator(_split_commas), Field(min_length=1)]
 MixedPrecision = Annotated[Literal["auto", "bf16", "fp16", "no"], BeforeValidator(_precision_name)]
-
-
-class Section(BaseModel):
-    """Related settings. A subclass's docstring is its heading in the help."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        protected_namespaces=(),
-        defer_build=True,
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _convert_by_declared_type(cls, value: Any, info: ValidationInfo) -> Any:
-        declared = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if isinstance(value, bool) and declared in (int, float):
-            raise ValueError("it should be a number")
-        if type(None) in get_args(declared) and value in ("", "~", "null", "none", "None"):
-            return None
-        if get_origin(declared) is Literal and isinstance(value, str):
-            return next((choice for choice in get_args(declared) if choice.lower() == value.lower()), value)
-        return value
 
 
 class ModelSettings(Section):
@@ -71,26 +38,6 @@ class ModelSettings(Section):
     use_peft: bool = Field(False, description="Train a LoRA adapter instead of all the weights")
     peft_method: Literal["lora"] = Field("lora", description="The kind of adapter")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model")
-
-
-class DataSettings(Section):
-    """Data"""
-
-    dataset: Text = Field(
-        "samsum_dataset",
-        description="A CSV, JSON or JSONL file with dialogue and summary columns, samsum_dataset or demo_dataset",
-    )
-    eval_dataset: Text | None = Field(
-        None, description="The same, for evaluation. Without it: the source's validation split, else a 5% hold-out"
-    )
-    context_length: int = Field(4096, ge=2, description="Tokens in a packed row, and in the longest sample")
-    batching_strategy: Literal["packing", "padding"] = Field(
-        "packing", description="A row is a pack of samples, or one sample"
-    )
-    packing_style: Literal["whole", "concat"] = Field(
-        "whole", description="Keep samples intact, or cut one token stream into rows"
-    )
-    drop_last: bool = Field(False, description="Drop an incomplete last step, and the last row of a concat stream")
 
 
 class OptimisationSettings(Section):
@@ -229,17 +176,11 @@ class FsdpSettings(Section):
         return self.reshard_after_forward == "true"
 
 
-class SamsumSettings(Section):
-    """The samsum_dataset recipe"""
-
-    data_path: Text = Field("knkarthick/samsum", description="Hub id, or the folder of a local copy")
-    train_split: Text = Field("train", description="The split to train on")
-    test_split: Text = Field("validation", description="The split to evaluate on")
-
-
 SECTIONS: tuple[type[Section], ...] = (
     ModelSettings,
     DataSettings,
+    FormatSettings,
+    BatchingSettings,
     OptimisationSettings,
     EvaluationSettings,
     OutputSettings,
@@ -251,7 +192,7 @@ SECTIONS: tuple[type[Section], ...] = (
 GROUPS: dict[str, type[Section]] = {
     "lora_config": LoraSettings,
     "fsdp_config": FsdpSettings,
-    "samsum_dataset": SamsumSettings,
+    **RECIPE_GROUPS,
 }
 
 
@@ -263,14 +204,16 @@ class Settings(
     OutputSettings,
     EvaluationSettings,
     OptimisationSettings,
+    BatchingSettings,
+    FormatSettings,
     DataSettings,
+    RecipeSettings,
     ModelSettings,
 ):
     """Everything that a run is told."""
 
     lora_config: LoraSettings = Field(default_factory=LoraSettings)
     fsdp_config: FsdpSettings = Field(default_factory=FsdpSettings)
-    samsum_dataset: SamsumSettings = Field(default_factory=SamsumSettings)
 
     @property
     def requested_precision(self) -> str:
@@ -308,6 +251,8 @@ class Settings(
                 "--generation_samples answers evaluation rows, and --run_validation false leaves none. "
                 "Set --generation_samples 0, or turn validation on."
             )
+        if self.long_rows != "shorten" and self.row_style == "concat":
+            raise ValueError("--packing_style concat has no rows that are too long. Leave out --long_rows.")
         if self.resume_from_checkpoint == "auto" and not self.output_dir:
             raise ValueError("--resume_from_checkpoint auto looks in --output_dir. Give that too.")
         if self.fsdp_config.dcp_path and not self.enable_fsdp:

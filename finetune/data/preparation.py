@@ -1,109 +1,91 @@
-"""From settings to the training and evaluation loaders, with an account of every row."""
+"""From settings to the samples of training and evaluation."""
 
-import logging
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from finetune.config.paths import RECIPES
+from finetune.config.data_settings import FormatSettings
 from finetune.config.schema import Settings
-from finetune.data.batchers import row_tokens
-from finetune.data.encoding import Encoder
-from finetune.data.formats import examples_of
-from finetune.data.loader import BatchLoader
+from finetune.config.sources import name_of
+from finetune.data.cache import TokenCache
+from finetune.data.conversion import Conversion
+from finetune.data.encoding.encoder import Encoder
+from finetune.data.formats.recognition import Recogniser
+from finetune.data.locating import Located, locate
+from finetune.data.mixing import held_out, mixed
+from finetune.data.prompt_format import PromptFormat
 from finetune.data.report import SourceReport
 from finetune.data.samples import Samples
-from finetune.data.schedule import Batching, Schedule
-from finetune.data.sources import read_source
-from finetune.errors import InputError
-from finetune.tracking.console import counted
+from finetune.data.sources import Source
 
-log = logging.getLogger(__name__)
 
-_HOLD_OUT_SHARE = 0.05
-_HOLD_OUT_MOST = 1000
+class Part(NamedTuple):
+    """One source's samples, each once."""
+
+    report: SourceReport
+    used: Samples
+    held_out: Samples | None = None
+    repeats: float = 1.0  # how often an epoch holds each, on average
 
 
 @dataclass(frozen=True)
 class Splits:
     train: Samples
     evaluation: Samples | None
-    reports: list[SourceReport]
+    train_parts: list[Part]
+    eval_parts: list[Part]
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "fingerprint": self.train.fingerprint(),
-            "sources": [asdict(report) for report in self.reports],
-        }
-
-
-def load_splits(settings: Settings, encoder: Encoder) -> Splits:
-    train, report = _load(settings.dataset, "train", settings, encoder)
-    if not settings.run_validation:
-        return Splits(train, None, [report])
-    if settings.eval_dataset or settings.dataset in RECIPES:
-        evaluation, eval_report = _load(settings.eval_dataset or settings.dataset, "validation", settings, encoder)
-        return Splits(train, evaluation, [report, eval_report])
-    if len(train) == 1:
-        log.warning(f"{report.source} has one usable row, so none is held out and nothing is evaluated.")
-        return Splits(train, None, [report])
-    held_out = min(max(round(len(train) * _HOLD_OUT_SHARE), 1), _HOLD_OUT_MOST)
-    log.info(
-        f"Holding out {held_out:,} of {counted(len(train), 'row')} for evaluation. "
-        "To train on all, give --eval_dataset or --run_validation false."
-    )
-    order = np.random.default_rng(settings.seed).permutation(len(train))
-    return Splits(train.select(np.sort(order[held_out:])), train.select(np.sort(order[:held_out])), [report])
+    @property
+    def prompt_format(self) -> PromptFormat:
+        """That of the first source with a prompt. It stops at the end token of each."""
+        reports = [part.report for part in self.train_parts]
+        formats = [found for report in reports for found in report.formats]
+        stops = [token for found in formats for token in found.stop_tokens]
+        stops += [token for report in reports for token in report.stop_tokens]
+        first = next((found for found in formats if found.chat_template), formats[0])
+        return first.model_copy(update={"stop_tokens": tuple(dict.fromkeys(stops))})
 
 
-def build_loaders(
-    splits: Splits, settings: Settings, rows_per_step: int, pad_token_id: int, rank: int, ranks: int
-) -> tuple[BatchLoader, BatchLoader | None]:
-    def build(name: str, samples: Samples, batch_size: int, rows_per_step: int, seed: int | None) -> BatchLoader:
-        batching = Batching(_style(settings), settings.context_length, rows_per_step, settings.drop_last, seed)
-        schedule = Schedule(samples.lengths, batching)
-        if not schedule.steps_per_epoch:
-            raise InputError(
-                f"--drop_last leaves no {name.lower()} data: it does not fill {counted(rows_per_step, 'row')}. "
-                "Leave out --drop_last, or lower the batch size or --context_length."
-            )
-        _log_schedule(name, samples, schedule)
-        return BatchLoader(samples, schedule, batch_size, pad_token_id, rank, ranks)
+def load_splits(settings: Settings, tokenizer: PreTrainedTokenizerBase, date: str) -> Splits:
+    evaluates = settings.run_validation
+    own = [locate(entry, settings, tokenizer, for_evaluation=False) for entry in settings.sources]
+    given = [locate(entry, settings, tokenizer, for_evaluation=True) for entry in settings.eval_sources if evaluates]
+    train_sources = [located.train() for located in own]
+    eval_sources = [(located.validation or located.train)() for located in given]
+    if evaluates and not given:
+        eval_sources = [located.validation() for located in own if located.validation]
 
-    train = build("Training", splits.train, settings.batch_size_training, rows_per_step, settings.seed)
-    if splits.evaluation is None:
-        return train, None
-    return train, build("Evaluation", splits.evaluation, settings.val_batch_size, settings.val_batch_size * ranks, None)
-
-
-def _style(settings: Settings) -> Literal["padding", "whole", "concat"]:
-    return "padding" if settings.batching_strategy == "padding" else settings.packing_style
+    # Built only now, since a custom dataset's function may add tokens.
+    loader = _Loader(settings, Encoder(tokenizer, settings, date))
+    parts = [loader.part(source) for source in train_sources]
+    if evaluates and not given:
+        parts = list(map(loader.holding_out, parts, own, settings.sources))
+    eval_parts = [loader.part(source) for source in eval_sources]
+    train, repeats = mixed([part.used for part in parts], settings.dataset_weights, settings.seed)
+    evaluation = [part.used for part in eval_parts] + [part.held_out for part in parts if part.held_out]
+    parts = [part._replace(repeats=times) for part, times in zip(parts, repeats, strict=True)]
+    return Splits(train, Samples.joined(evaluation) if evaluation else None, parts, eval_parts)
 
 
-def _load(
-    source: str, split: Literal["train", "validation"], settings: Settings, encoder: Encoder
-) -> tuple[Samples, SourceReport]:
-    table = read_source(source, split, settings.samsum_dataset)
-    report = SourceReport(table.name, len(table.rows))
-    examples = examples_of(table, encoder.prompt_format, report)
-    limit = None if _style(settings) == "concat" else settings.context_length
-    samples = Samples(encoder.samples(examples, limit, report))
-    if not len(samples):
-        remedy = "Raise --context_length." if examples else "Fill in both columns."
-        raise InputError(f"{table.name} has no usable row: {'; '.join(report.skipped)}. {remedy}")
-    report.warn()
-    return samples, report
+class _Loader:
+    def __init__(self, settings: Settings, encoder: Encoder) -> None:
+        self._settings, self._encoder = settings, encoder
+        self._recogniser = Recogniser(settings)
+        self._cache = TokenCache(settings.cache_dir)
+        choices = settings.model_dump_json(include={*FormatSettings.model_fields, "skip_bad_rows", "dataset_config"})
+        self._recipe = (choices, encoder.identity())
 
+    def part(self, source: Source) -> Part:
+        conversion = Conversion(source, self._recogniser, self._encoder, self._settings.skip_bad_rows)
+        store, report = self._cache.get((source.name, *self._recipe), source.content_digest(), conversion.run)
+        return Part(report, Samples([store]))
 
-def _log_schedule(name: str, samples: Samples, schedule: Schedule) -> None:
-    rows = schedule.epoch(0)
-    tokens, used = int(samples.lengths.sum()), sum(map(row_tokens, rows))
-    line = f"{name} data: {counted(len(samples), 'sample')}, {tokens:,} tokens, {samples.target_count:,} with loss"
-    if schedule.batching.style != "padding":
-        line += f", in {counted(len(rows), 'pack')} ({used / len(rows) / schedule.batching.context_length:.1%} full)"
-    if cuts := sum(row[0].start > 0 for row in rows):
-        line += f" with {counted(cuts, 'cut')} through a sample"
-    log.info(line + ".")
-    if used < tokens:
-        log.warning(f"--drop_last leaves out {tokens - used:,} of these tokens.")
+    def holding_out(self, part: Part, located: Located, entry: Any) -> Part:
+        if located.validation:
+            return part
+        aside = held_out(part.used.column("unit"), self._settings.seed, capped=name_of(entry) != "alpaca_dataset")
+        if not aside.any():
+            return part
+        return Part(part.report, part.used.select(np.flatnonzero(~aside)), part.used.select(np.flatnonzero(aside)))

@@ -1,61 +1,71 @@
-"""Tokenized samples, stored end to end."""
+"""A list of samples, drawn from one store or several."""
 
 import hashlib
-from array import array
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-NO_LOSS = -100
-
-Integers = NDArray[np.int64]
+from finetune.data.formats.sequences import NO_LOSS as NO_LOSS
+from finetune.data.store import Integers, Store
 
 
 class Samples:
     """A map-style dataset of `input_ids`, `attention_mask` and `labels`."""
 
-    def __init__(self, pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
-        """Store (prompt, answer) pairs of token ids."""
-        tokens, prompt_lengths, ends = array("i"), array("q"), array("q", [0])
-        for prompt, answer in pairs:
-            tokens.extend(prompt)
-            tokens.extend(answer)
-            prompt_lengths.append(len(prompt))
-            ends.append(len(tokens))
-        self._tokens = np.array(tokens, dtype=np.int32)
-        self._offsets = np.array(ends, dtype=np.int64)
-        self._prompt_lengths = np.array(prompt_lengths, dtype=np.int64)
-        self.lengths: Integers = np.diff(self._offsets)
+    def __init__(self, stores: Sequence[Store], chosen: Integers | None = None) -> None:
+        """`chosen` counts through the stores end to end. Without it, every sample stands once."""
+        self._stores = list(stores)
+        self._starts = np.cumsum([0, *map(len, stores)])
+        self._chosen = np.arange(self._starts[-1]) if chosen is None else chosen
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        starts = np.cumsum([0, *(part._starts[-1] for part in parts)])
+        chosen = np.concatenate([part._chosen + start for part, start in zip(parts, starts, strict=False)])
+        return cls([store for part in parts for store in part._stores], chosen)
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self._chosen)
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
-        tokens, labels = self.tokens_and_labels(range(len(self))[index])
+        tokens, labels = self.tokens_and_labels(index)
         return {"input_ids": tokens.tolist(), "attention_mask": [1] * len(tokens), "labels": labels.tolist()}
+
+    @cached_property
+    def lengths(self) -> Integers:
+        return self.column("length")
 
     @property
     def target_count(self) -> int:
-        return int((self.lengths - self._prompt_lengths).sum())
+        return int(self.column("target_count").sum())
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.concatenate([store.column(name) for store in self._stores])[self._chosen]
+
+    def cell(self, name: str, index: int) -> Any:
+        position = int(self._chosen[index])
+        number = int(np.searchsorted(self._starts, position, side="right")) - 1
+        return self._stores[number].cell(name, position - int(self._starts[number]))
 
     def tokens_and_labels(self, index: int) -> tuple[Integers, Integers]:
-        tokens = self._tokens[self._offsets[index] : self._offsets[index + 1]].astype(np.int64)
-        labels = tokens.copy()
-        labels[: self._prompt_lengths[index]] = NO_LOSS
+        tokens = self.cell("tokens", index).astype(np.int64)
+        labels = np.full_like(tokens, NO_LOSS)
+        for start, stop in self.cell("targets", index).reshape(-1, 2):
+            labels[start:stop] = tokens[start:stop]
         return tokens, labels
 
     def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]:
-        tokens = self._tokens[self._offsets[index] : self._offsets[index + 1]].tolist()
-        return tokens[: self._prompt_lengths[index]], tokens[self._prompt_lengths[index] :]
+        """The last answer and all before it. Raw text, which has no prompt, is asked for its second half."""
+        tokens, (start, stop) = self.cell("tokens", index).tolist(), self.cell("targets", index)[-2:]
+        start = start if start > 1 or stop < len(tokens) else max(stop // 2, 1)
+        return tokens[:start], tokens[start:stop]
 
-    def select(self, indices: Iterable[int]) -> Self:
-        return type(self)(map(self.prompt_and_answer, indices))
+    def select(self, indices: Integers) -> Self:
+        return type(self)(self._stores, self._chosen[indices])
 
     def fingerprint(self) -> str:
         """Changes when any token, label or the order of the samples does."""
-        digest = hashlib.sha256()
-        for part in (self._offsets, self._prompt_lengths, self._tokens):
-            digest.update(part.tobytes())
-        return digest.hexdigest()
+        return hashlib.sha256(self.column("digest").tobytes()).hexdigest()

@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from finetune.data.batchers import Row, concat_packs, padded_rows, row_tokens, whole_packs
-from finetune.data.samples import Integers
+from finetune.config.data_settings import RowStyle
+from finetune.data.batchers import Row, Rows, concat_packs, padded_rows, row_tokens, whole_packs
+from finetune.data.store import Integers
 
 
 @dataclass(frozen=True)
 class Batching:
-    style: Literal["padding", "whole", "concat"]
+    style: RowStyle
     context_length: int
     rows_per_step: int  # the global batch
     drop_last: bool
@@ -29,7 +29,7 @@ class Schedule:
         self.rows_per_epoch = len(self._latest[1])
         self.steps_per_epoch = math.ceil(self.rows_per_epoch / batching.rows_per_step)
 
-    def epoch(self, epoch: int) -> list[Row]:
+    def epoch(self, epoch: int) -> Rows:
         if self._latest[0] != epoch:
             self._latest = (epoch, self._arrange(epoch))
         return self._latest[1]
@@ -37,10 +37,10 @@ class Schedule:
     def step(self, index: int) -> list[Row]:
         """The rows of a step, counted from 0 across epochs."""
         epoch, step = divmod(index, self.steps_per_epoch)
-        size = self.batching.rows_per_step
-        return self.epoch(epoch)[step * size : (step + 1) * size]
+        size, rows = self.batching.rows_per_step, self.epoch(epoch)
+        return [rows[number] for number in range(step * size, min((step + 1) * size, len(rows)))]
 
-    def _arrange(self, epoch: int) -> list[Row]:
+    def _arrange(self, epoch: int) -> Rows:
         batching = self.batching
         rng = None if batching.seed is None else np.random.default_rng([batching.seed, epoch])
         if batching.style == "padding":
@@ -50,8 +50,8 @@ class Schedule:
         else:
             rows = concat_packs(self._lengths, batching.context_length, rng)
             if batching.drop_last:
-                rows.pop()  # even a full one, as llama-cookbook does
-        return rows[: len(rows) - len(rows) % batching.rows_per_step] if batching.drop_last else rows
+                rows = rows.first(len(rows) - 1)  # even a full one, as llama-cookbook does
+        return rows.first(len(rows) - len(rows) % batching.rows_per_step) if batching.drop_last else rows
 
 
 def deal(rows: list[Row], ranks: int, most_per_rank: int) -> list[list[Row]]:

@@ -1,67 +1,108 @@
-"""What a run will train on, and for how long. No weights are needed for any of it."""
+"""A run's data, from its sources to its loaders."""
 
+import datetime
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from finetune.checkpoints.finding import Checkpoint
+from finetune.config.data_settings import PlanSettings
 from finetune.config.schema import Settings
-from finetune.data.encoding import Encoder
-from finetune.data.formats import SUMMARY_FORMAT
+from finetune.config.sources import name_of
+from finetune.data.encoding.encoder import Encoder
 from finetune.data.loader import BatchLoader
-from finetune.data.preparation import build_loaders, load_splits
-from finetune.data.prompt_format import PromptFormat, as_chat_template
-from finetune.model.loading import load_tokenizer, model_fingerprint
+from finetune.data.overview import describe_examples, describe_sources
+from finetune.data.preparation import Splits, load_splits
+from finetune.data.prompt_format import PromptFormat
+from finetune.errors import InputError
+from finetune.model.loading import load_config, load_tokenizer, model_fingerprint
+from finetune.model.untrained_tokens import check_chat_tokens
 from finetune.parallel.world import World
-from finetune.run.planning import plan_cadence, warn_of_risks
+from finetune.run.planning import Plan, make_plan, warn_of_risks
 from finetune.run.resuming import global_batch
+from finetune.tracking.plan_view import log_plan
 from finetune.training.loop import Cadence
 
 
 @dataclass(frozen=True)
 class Inputs:
-    tokenizer: PreTrainedTokenizerBase
+    encoder: Encoder
     prompt_format: PromptFormat
     train_loader: BatchLoader
     eval_loader: BatchLoader | None
     cadence: Cadence
     description: dict[str, Any]  # the part of run.json that decides the result
 
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.encoder.tokenizer
+
 
 def load_inputs(settings: Settings, config: PretrainedConfig, checkpoint: Checkpoint | None, world: World) -> Inputs:
+    date = world.on_main(lambda: _template_date(settings, checkpoint))
+    splits, tokenizer = _prepared_once_per_node(settings, date, world)
+    encoder = Encoder(tokenizer, settings, date)
+    plan = make_plan(settings, splits, global_batch(settings, world.data_size, checkpoint), world.data_size)
+    if world.is_main:
+        log_plan(plan.describe())
+    warn_of_risks(plan, config, has_chat_template=bool(tokenizer.chat_template))
+    description = _described(plan, world.once_per_node(lambda: model_fingerprint(settings)))
+    chat_tokens = {token for part in splits.train_parts for token in part.report.special_tokens}
+    world.on_main(lambda: check_chat_tokens(chat_tokens, splits.prompt_format, tokenizer, config, settings))
+
+    place = (encoder.pad_token_id, world.data_rank, world.data_size)
+    train, evaluation = BatchLoader(splits.train, plan.train, settings.batch_size_training, *place), None
+    if splits.evaluation and plan.evaluation:
+        evaluation = BatchLoader(splits.evaluation, plan.evaluation, settings.val_batch_size, *place)
+    return Inputs(encoder, splits.prompt_format, train, evaluation, plan.cadence, description)
+
+
+def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
+    """The plan of a run that starts afresh."""
+    model_ranks = settings.tensor_parallel * settings.pipeline_parallel
+    data_ranks, rest = divmod(options.world_size or model_ranks, model_ranks)
+    if rest:
+        raise InputError(f"One copy of the model takes {model_ranks} processes. Give a multiple as --world_size.")
+    config, tokenizer = load_config(settings), load_tokenizer(settings)
+    splits = load_splits(settings, tokenizer, _template_date(settings, None))
+    plan = make_plan(settings, splits, global_batch(settings, data_ranks, None), data_ranks)
+    warn_of_risks(plan, config, has_chat_template=bool(tokenizer.chat_template))
+    return plan.describe() | ({"examples": describe_examples(splits, tokenizer, options.show)} if options.show else {})
+
+
+def _template_date(settings: Settings, checkpoint: Checkpoint | None) -> str:
+    began = checkpoint and checkpoint.manifest.run["data"]["prompt_format"].get("date")
+    return settings.template_date or began or datetime.date.today().isoformat()
+
+
+def _prepared_once_per_node(settings: Settings, date: str, world: World) -> tuple[Splits, PreTrainedTokenizerBase]:
     tokenizer = load_tokenizer(settings)
-    encoder = Encoder(tokenizer, SUMMARY_FORMAT)
-    splits = world.once_per_node(lambda: load_splits(settings, encoder))
-    rows_per_step = global_batch(settings, world.data_size, checkpoint)
-    train, evaluation = build_loaders(
-        splits, settings, rows_per_step, encoder.pad_token_id, world.data_rank, world.data_size
-    )
-    cadence = plan_cadence(settings, train)
-    warn_of_risks(settings, config, train, cadence)
-    prompts = ((SUMMARY_FORMAT.instruction, "dialogue", SUMMARY_FORMAT.cue),)
-    prompt_format = PromptFormat(
-        name="dialogue/summary",
-        prompts=prompts,
-        chat_template=as_chat_template(prompts, tokenizer.bos_token is not None),
-        stop_tokens=(tokenizer.eos_token_id,),
-    )
-    description = {
-        "settings": settings.model_dump(mode="json"),
-        "data": {**splits.describe(), "prompt_format": prompt_format.model_dump(mode="json")},
-        "evaluation": _evaluated(evaluation, settings.max_eval_step) if evaluation else None,
-        "model": {"fingerprint": world.once_per_node(lambda: model_fingerprint(settings))},
+    # The user's function may change the tokenizer, and only the rank that calls it would know.
+    may_change = "custom_dataset" in map(name_of, (*settings.sources, *settings.eval_sources))
+    splits, changed = world.once_per_node(lambda: (load_splits(settings, tokenizer, date), [tokenizer] * may_change))
+    return splits, changed[0] if changed else tokenizer
+
+
+def _described(plan: Plan, weights_fingerprint: str) -> dict[str, Any]:
+    splits, evaluated = plan.splits, None
+    if splits.evaluation and plan.evaluation:
+        # Evaluation losses can be compared only while this stays the same.
+        rows = plan.evaluation.rows_per_epoch
+        limit = plan.settings.max_eval_step * plan.evaluation.batching.rows_per_step
+        evaluated = {"fingerprint": splits.evaluation.fingerprint(), "rows": min(rows, limit or rows)}
+    return {
+        "settings": plan.settings.model_dump(mode="json"),
+        "data": {
+            "fingerprint": splits.train.fingerprint(),
+            "sources": describe_sources(splits),
+            "prompt_format": splits.prompt_format.model_dump(mode="json"),
+        },
+        "evaluation": evaluated,
+        "model": {"fingerprint": weights_fingerprint},
         "plan": {
-            "steps": cadence.total_steps,
-            "steps_per_epoch": cadence.steps_per_epoch,
-            "rows_per_step": rows_per_step,
+            "steps": plan.cadence.total_steps,
+            "steps_per_epoch": plan.cadence.steps_per_epoch,
+            "rows_per_step": plan.train.batching.rows_per_step,
         },
     }
-    return Inputs(tokenizer, prompt_format, train, evaluation, cadence, description)
-
-
-def _evaluated(loader: BatchLoader, max_batches: int) -> dict[str, Any]:
-    """Evaluation losses can be compared only while this stays the same."""
-    rows = loader.schedule.rows_per_epoch
-    limit = max_batches * loader.schedule.batching.rows_per_step
-    return {"fingerprint": loader.dataset.fingerprint(), "rows": min(rows, limit or rows)}

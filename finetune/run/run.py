@@ -2,15 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from statistics import fmean
 from typing import Any
 
 from finetune.config.command_line import resume_command
 from finetune.config.schema import Settings
-from finetune.data.encoding import Encoder
-from finetune.data.formats import SUMMARY_FORMAT
 from finetune.errors import InputError, Stopped
 from finetune.evaluation.evaluator import Evaluator
 from finetune.evaluation.generation import Generator
@@ -52,6 +50,7 @@ class Run:
         self.scheduler = loop.step.scheduler
         self._settings = settings
         self._embeddings_grew = built.embeddings_grew
+        self._encoder = inputs.encoder
         self._prompt_format = inputs.prompt_format
         self._loop = loop
         self._world = loop.step.world
@@ -102,10 +101,10 @@ class Run:
             raise InputError("This run has no evaluation data. Give eval_dataset, and leave run_validation on.")
         return self._evaluator.metrics(self._evaluator.loss(), self._evaluator.answers())
 
-    def generate(self, prompt: str, max_new_tokens: int | None = None) -> str:
-        """The model's greedy answer to a dialogue, which is put into the prompt format of training."""
+    def generate(self, prompt: str | Mapping[str, Any] | Sequence[Any], max_new_tokens: int | None = None) -> str:
+        """The model's greedy answer to a text, a row's cells or a list of messages, asked as in training."""
         limit = max_new_tokens or self._settings.max_new_tokens
-        return self._generator.answers(Encoder(self.tokenizer, SUMMARY_FORMAT).prompts([prompt]), limit)[0]
+        return self._generator.answers([self._encoder.prompt(self._prompt_format, prompt)], limit)[0]
 
     @contextmanager
     def _tracked(self) -> Iterator[list[Tracker]]:

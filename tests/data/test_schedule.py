@@ -1,15 +1,21 @@
+import itertools
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finetune.data.batchers import row_tokens
+from finetune.data.encoding.encoded import Sample
 from finetune.data.loader import BatchLoader
 from finetune.data.micro_batches import cut_by_budget, segments_of
 from finetune.data.samples import Samples
 from finetune.data.schedule import Batching, Schedule, deal
+from finetune.data.store import SCHEMA, Placed, Store, record_batch
 
 STYLES = ["padding", "whole", "concat"]
 SAMSUM_LIKE = np.clip(np.random.default_rng(0).lognormal(5.1, 0.6, 818), 30, 814).astype(np.int64)
@@ -18,9 +24,11 @@ SAMSUM_LIKE = np.clip(np.random.default_rng(0).lognormal(5.1, 0.6, 818), 30, 814
 def numbered_samples(lengths):
     """Every token has an id of its own, and all but a sample's first are targets."""
     ends = np.cumsum([1, *lengths]).tolist()
-    return Samples(
-        ([end - length], list(range(end - length + 1, end))) for length, end in zip(lengths, ends[1:], strict=True)
-    )
+    samples = [Sample(list(range(start, end)), [1, end - start]) for start, end in itertools.pairwise(ends)]
+    with tempfile.NamedTemporaryFile() as file:
+        with pa.ipc.new_file(file.name, SCHEMA) as writer:
+            writer.write_batch(record_batch([Placed(sample, "", 0, 0) for sample in samples]))
+        return Samples([Store(Path(file.name))])
 
 
 def loaders(lengths, style, width, batch, accumulation=1, ranks=1):
@@ -74,6 +82,18 @@ def test_whole_packs_are_full_and_the_emptiest_is_last():
     *rows, last = map(row_tokens, Schedule(SAMSUM_LIKE, Batching("whole", 4096, 4, False, 0)).epoch(0))
     assert sum(rows) / len(rows) >= 0.98 * 4096
     assert last <= min(rows) and max(rows) <= 4096
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(lengths=st.lists(st.integers(1, 24), min_size=1, max_size=80))
+def test_packing_in_bulk_equals_best_fit_one_by_one(lengths):
+    rooms = []
+    for length in sorted(lengths, reverse=True):
+        room = min((room for room in rooms if room >= length), default=None)
+        rooms.remove(room) if room else None
+        rooms.append((room or 24) - length)
+    rows = Schedule(np.array(lengths), Batching("whole", 24, 1, False, 0)).epoch(0)
+    assert sorted(24 - row_tokens(row) for row in rows) == sorted(rooms)
 
 
 def test_padding_groups_like_lengths():

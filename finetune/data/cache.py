@@ -1,0 +1,126 @@
+"""The token cache: a folder for each key, which appears whole or not at all."""
+
+import atexit
+import functools
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from finetune.config.sources import expanded
+from finetune.data.report import SourceReport
+from finetune.data.store import SCHEMA, Store
+from finetune.errors import InputError, first_line
+from finetune.tracking.durable import publish_folder
+
+log = logging.getLogger(__name__)
+
+_SAMPLES, _ENTRY = "samples.arrow", "entry.json"
+
+# Hands each batch of samples to its argument.
+Builder = Callable[[Callable[[pa.RecordBatch], None]], SourceReport]
+
+
+class _Entry(BaseModel):
+    checksum: str
+    report: SourceReport
+
+
+def digest(parts: Iterable[str | bytes | memoryview]) -> str:
+    hashed = xxhash.xxh3_128()
+    for part in parts:
+        hashed.update(xxhash.xxh3_128_digest(part.encode(errors="surrogatepass") if isinstance(part, str) else part))
+    return hashed.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return digest(iter(lambda: file.read(2**20), b""))
+
+
+class TokenCache:
+    def __init__(self, requested: str | None) -> None:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or expanded("~/.cache"), "finetune")
+        self.folder = (expanded(requested) if requested else usual).absolute() / "tokens"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            problem = f"Cannot write the token cache in {self.folder}: {error.strerror}."
+            if requested:
+                raise InputError(f"{problem} Choose another --cache_dir.") from error
+            log.warning(f"{problem} A temporary one is used. To keep tokens between runs, give --cache_dir.")
+            self.folder = Path(tempfile.mkdtemp(prefix="finetune-"))
+            atexit.register(shutil.rmtree, self.folder, ignore_errors=True)
+
+    def get(self, recipe: Iterable[str], content: str | None, build: Builder) -> tuple[Store, SourceReport]:
+        """The samples for this content, made by this recipe. Content that has no digest is always built."""
+        key = digest([_code_version(), *recipe, content or ""])
+        if content and (found := _opened(self.folder / key)):
+            return found
+        try:
+            with self._locked(key):
+                if content and (found := _opened(self.folder / key)):
+                    return found
+                partial = self.folder / f".{key}.partial"
+                try:
+                    entry = _write(partial, build)
+                    # Named by what came out, so that it never replaces what another run is reading.
+                    final = self.folder / (key if content else digest([key, entry.model_dump_json()]))
+                    if not _opened(final):
+                        shutil.rmtree(final, ignore_errors=True)
+                        publish_folder(partial, final)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+                return Store(final / _SAMPLES), entry.report
+        except OSError as error:
+            raise InputError(
+                f"Cannot write the token cache in {self.folder}: {error.strerror or first_line(error)}. "
+                "Free some space (that folder may be emptied), or choose another --cache_dir."
+            ) from error
+
+    @contextmanager
+    def _locked(self, key: str) -> Iterator[None]:
+        lock = FileLock(self.folder / f".{key}.lock")
+        try:
+            held = lock.acquire(timeout=2)
+        except Timeout:
+            log.info("Waiting for another process, which is tokenizing the same data.")
+            held = lock.acquire()
+        with held:
+            yield
+
+
+def _write(folder: Path, build: Builder) -> _Entry:
+    """Nothing is flushed: what a power cut tears fails its checksum, and is built again."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with (folder / _SAMPLES).open("wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
+        report = build(writer.write_batch)
+    entry = _Entry(checksum=file_digest(folder / _SAMPLES), report=report)
+    (folder / _ENTRY).write_text(entry.model_dump_json(), encoding="utf-8")
+    return entry
+
+
+def _opened(folder: Path) -> tuple[Store, SourceReport] | None:
+    try:
+        entry = _Entry.model_validate_json((folder / _ENTRY).read_bytes())
+        return (Store(folder / _SAMPLES), entry.report) if file_digest(folder / _SAMPLES) == entry.checksum else None
+    except (OSError, ValueError):
+        return None
+
+
+@functools.cache
+def _code_version() -> str:
+    """From the code itself, so that no change to it can leave stale tokens."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return digest([*map(metadata.version, ("transformers", "tokenizers")), *(path.read_bytes() for path in sources)])

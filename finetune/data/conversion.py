@@ -1,0 +1,141 @@
+"""Streaming a source's rows into samples, with an account of every row."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from finetune.data.encoding.encoded import Encoded, attempt
+from finetune.data.encoding.encoder import Encoder
+from finetune.data.formats.examples import Conversation, Example
+from finetune.data.formats.recognition import Format, Recogniser
+from finetune.data.reading.rows import Malformed, Reading, Row, RowProblem, Table, Unusable
+from finetune.data.report import SourceReport
+from finetune.data.sources import Source
+from finetune.data.store import Placed, record_batch
+from finetune.errors import InputError
+from finetune.tracking.console import printable
+
+log = logging.getLogger(__name__)
+
+_ROWS_TO_RECOGNISE = 1000
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 2**22
+_SECONDS_BETWEEN_NEWS = 15
+_COLUMNS_NAMED = 30
+
+
+class _Pending(NamedTuple):
+    place: str
+    example: Example | RowProblem
+
+
+class Conversion:
+    def __init__(self, source: Source, recogniser: Recogniser, encoder: Encoder, skips_bad_rows: bool) -> None:
+        self._source, self._recogniser, self._encoder = source, recogniser, encoder
+        self._skips_bad_rows = skips_bad_rows
+        self._report = SourceReport(source=source.name)
+        self._units = itertools.count()
+        self._special = set(encoder.tokenizer.get_added_vocab().values())
+        self._special_seen: set[int] = set()
+        self._stops_seen: set[int] = set()
+
+    def run(self, write: Callable[[pa.RecordBatch], None]) -> SourceReport:
+        report, source = self._report, self._source
+        reading = Reading(self._recogniser.used_columns, report.remarks.append, source.sheet)
+        last_news, is_empty = time.monotonic(), True
+        for chunk in _chunks(pending for table in source.tables(reading) for pending in self._examples(table)):
+            if placed := list(self._samples(chunk)):
+                write(record_batch(placed))
+                is_empty = False
+            if time.monotonic() > last_news + _SECONDS_BETWEEN_NEWS:
+                log.info(f"{source.name}: {report.rows_read:,} rows tokenized so far.")
+                last_news = time.monotonic()
+        if is_empty:
+            raise InputError(_nothing_usable(report))
+        report.special_tokens, report.stop_tokens = sorted(self._special_seen), sorted(self._stops_seen & self._special)
+        return report
+
+    def _examples(self, table: Table) -> Iterator[_Pending]:
+        report, prefix = self._report, "" if table.name == self._source.name else f"{table.name}, "
+        found = None
+        while found is None and (first := _first_rows(table.rows)):
+            if readable := [row.cells for row in first if not isinstance(row.cells, RowProblem)]:
+                found = self._recognised(table.name, readable)
+            for place, cells in itertools.chain(first, table.rows if found else ()):
+                is_row = found and not isinstance(cells, RowProblem)
+                yield _Pending(prefix + place, attempt(found.example, cells) if is_row else cells)  # type: ignore[arg-type, union-attr]
+        if found is None and prefix:
+            report.remarks.append(f"{table.name} has no rows to read.")
+
+    def _recognised(self, table: str, rows: list[Mapping[str, Any]]) -> Format:
+        report, found = self._report, self._recogniser.recognise(table, rows)
+        if (prompt_format := self._encoder.prompt_format(found)) not in report.formats:
+            report.formats.append(prompt_format)
+        columns = dict.fromkeys(column for cells in rows for column in cells)
+        unused = [printable(column[:40]) for column in columns if column and column not in found.columns]
+        report.unused_columns = list(dict.fromkeys(report.unused_columns + unused))[:_COLUMNS_NAMED]
+        return found
+
+    def _samples(self, chunk: list[_Pending]) -> Iterator[Placed]:
+        report = self._report
+        encoded = iter(self._encoder.encode([example for _, example in chunk if not isinstance(example, RowProblem)]))
+        for place, example in chunk:
+            outcome = example if isinstance(example, RowProblem) else next(encoded)
+            report.rows_read += 1
+            if isinstance(outcome, RowProblem):
+                self._skip_or_stop(place, outcome)
+                continue
+            self._note(place, outcome, is_chat=isinstance(example, Conversation))
+            unit = next(self._units)
+            for sample in outcome.samples:
+                yield Placed(sample, place, report.rows_read, next(self._units) if outcome.is_document else unit)
+
+    def _skip_or_stop(self, place: str, problem: RowProblem) -> None:
+        is_bad = isinstance(problem, Malformed)
+        if not (isinstance(problem, Unusable) or (is_bad and self._skips_bad_rows)):
+            where = f"{self._source.name}, {place}" if place.startswith(("line ", "row ")) else place
+            way_out = " --skip_bad_rows skips and counts such rows." * is_bad
+            raise InputError(f"{where}: {problem.cause}. {problem.remedy}{way_out}")
+        self._report.skipped.setdefault(printable(problem.cause), []).append(place)
+
+    def _note(self, place: str, encoded: Encoded, is_chat: bool) -> None:
+        if encoded.shortened:
+            self._report.shortened.setdefault(encoded.shortened, []).append(place)
+        for note in encoded.notes:
+            self._report.noted.setdefault(note, []).append(place)
+        for tokens, targets in encoded.samples if is_chat else ():
+            self._special_seen |= self._special.intersection(tokens)
+            self._stops_seen.update(tokens[stop - 1] for stop in targets[1::2])
+
+
+def _first_rows(rows: Iterator[Row]) -> list[Row]:
+    first, size = [], 0
+    for row in itertools.islice(rows, _ROWS_TO_RECOGNISE):
+        first.append(row)
+        cells = () if isinstance(row.cells, RowProblem) else row.cells.values()
+        size += sum(len(cell) for cell in cells if isinstance(cell, str | list))
+        if size > _CHARACTERS_AT_ONCE:
+            break
+    return first
+
+
+def _chunks(pending: Iterator[_Pending]) -> Iterator[list[_Pending]]:
+    chunk, size = [], 0
+    for item in pending:
+        chunk.append(item)
+        size += 0 if isinstance(item.example, RowProblem) else item.example.size
+        if len(chunk) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _nothing_usable(report: SourceReport) -> str:
+    if not report.rows_read:
+        return f"{report.source} has no rows. A table needs a line of column names, and rows below it."
+    reasons = "; ".join(f"{reason} ({places[0]})" for reason, places in list(report.skipped.items())[:5])
+    remedy = "Raise --context_length." if "--context_length" in reasons else "Check the columns and their cells."
+    return f"{report.source} has no usable row: {reasons}. {remedy}"

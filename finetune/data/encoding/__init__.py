@@ -1,0 +1,1 @@
+"""From examples to tokens, and to which of them carry loss."""

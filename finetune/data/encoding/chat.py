@@ -1,0 +1,76 @@
+"""Encoding conversations: loss on the assistant's turns and their end tokens."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from finetune.data.encoding.chat_turns import Draft, TurnRenderer
+from finetune.data.encoding.encoded import PROMPT_SHORTENED, Encoded, Limit, Sample, attempt, longest_fitting
+from finetune.data.formats.examples import Conversation
+from finetune.data.reading.rows import Malformed, RowProblem
+
+_TURNS_DROPPED = "with the oldest turns dropped to fit --context_length"
+# Drafting takes the square of this, so a longer conversation is measured and cut first.
+_FEW_TURNS = 64
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    renderer: TurnRenderer
+    limit: Limit
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        [[tokens]] = self.renderer.tokenizing.rendered([[self.renderer.prompt(conversation)]])
+        return tokens
+
+    def conversations(self, conversations: Sequence[Conversation]) -> list[Encoded | RowProblem]:
+        drafts = [attempt(self._first_draft, conversation) for conversation in conversations]
+        texts = [pieces for draft in drafts if isinstance(draft, Draft) for pieces in draft.texts]
+        tokenized = iter(self.renderer.tokenizing.rendered(texts))
+        results: list[Encoded | RowProblem] = []
+        for conversation, draft in zip(conversations, drafts, strict=True):
+            if isinstance(draft, Draft):
+                samples = attempt(_samples, list(itertools.islice(tokenized, len(draft.texts))))
+                if isinstance(samples, RowProblem) or self.limit.admits(samples):
+                    results.append(samples if isinstance(samples, RowProblem) else Encoded(samples, draft.notes))
+                    continue
+            results.append(draft if isinstance(draft, RowProblem) else attempt(self._shortened, conversation))
+        return results
+
+    def _first_draft(self, conversation: Conversation) -> Draft | None:
+        if len(conversation.turns) > _FEW_TURNS and not self._fitting(conversation, last_only=True):
+            return None
+        return self.renderer.draft(conversation)
+
+    def _fitting(self, conversation: Conversation, last_only: bool = False) -> Encoded | None:
+        draft = self.renderer.draft(conversation, last_only)
+        samples = _samples(self.renderer.tokenizing.rendered(draft.texts))
+        return Encoded(samples, draft.notes) if self.limit.admits(samples) else None
+
+    def _shortened(self, conversation: Conversation) -> Encoded:
+        """Whole exchanges go first, oldest first. Only then is the text of what prompts the last one cut."""
+        room, turns = self.limit.room_to_shorten(), conversation.turns
+        system = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
+        starts = [index for index in range(len(system) + 1, len(turns)) if turns[index].role == "user"]
+        shorter = [replace(conversation, turns=system + turns[start:]) for start in starts]
+        first = bisect.bisect_left(shorter, True, key=lambda rest: bool(self._fitting(rest, last_only=True)))
+        for rest in shorter[first:]:
+            if encoded := self._fitting(rest):
+                return encoded._replace(shortened=_TURNS_DROPPED)
+        # A question that is spread over several user turns stays whole.
+        openings = [rest for start, rest in zip(starts, shorter, strict=True) if turns[start - 1].role != "user"]
+        last = openings[-1] if openings else conversation
+        encoded = longest_fitting(lambda characters: self._fitting(last.capped(characters)), last.size, room)
+        return encoded._replace(
+            shortened=f"{_TURNS_DROPPED}, and the prompt shortened" if openings else PROMPT_SHORTENED
+        )
+
+
+def _samples(tokenized: list[list[list[int]]]) -> list[Sample]:
+    if not all(pieces[0] and all(pieces[1::2]) for pieces in tokenized):
+        raise Malformed("the chat template writes no prompt for an answer", "Give another --chat_template.")
+    return [
+        Sample(list(itertools.chain.from_iterable(pieces)), list(itertools.accumulate(map(len, pieces))))
+        for pieces in tokenized
+    ]

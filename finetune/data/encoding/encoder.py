@@ -1,0 +1,105 @@
+"""One encoder for every kind of example, and the prompt format that it amounts to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from finetune.config.schema import Settings
+from finetune.data.encoding.chat import ChatEncoder
+from finetune.data.encoding.chat_template import ChatTemplate, reads_the_date, template_text
+from finetune.data.encoding.chat_turns import TurnRenderer
+from finetune.data.encoding.encoded import Encoded, Limit
+from finetune.data.encoding.plain import PlainEncoder
+from finetune.data.encoding.tokenizing import Tokenizing
+from finetune.data.formats.examples import Conversation, Document, Example, Pair, Tokenized, Turn
+from finetune.data.formats.messages import MessagesFormat, tools_of, turns_of
+from finetune.data.formats.pairs import PairFormat
+from finetune.data.formats.recognition import SYSTEM_COLUMNS, Format
+from finetune.data.prompt_format import PromptFormat, as_chat_template
+from finetune.data.reading.rows import RowProblem, column_key
+from finetune.errors import InputError
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: Settings, date: str) -> None:
+        self.tokenizer = tokenizer
+        self._tokenizing = Tokenizing(tokenizer, settings.parse_special_tokens)
+        self._limit = Limit(None if settings.row_style == "concat" else settings.context_length, settings.long_rows)
+        self._plain = PlainEncoder(self._tokenizing, self._limit)
+        self.template = template_text(settings.chat_template, tokenizer)
+        self._date = date
+
+    @property
+    def pad_token_id(self) -> int:
+        """Padding never reaches the model, so any token will do and none is added."""
+        pad: int | None = self.tokenizer.pad_token_id
+        return self._tokenizing.end if pad is None else pad
+
+    @property
+    def date(self) -> str | None:
+        return self._date if self.template and reads_the_date(self.template) else None
+
+    def identity(self) -> str:
+        return repr((self._limit, self.template, self.date)) + self._tokenizing.identity()
+
+    def encode(self, examples: Sequence[Example]) -> list[Encoded | RowProblem]:
+        encoders: dict[type, Callable[[Any], list[Encoded | RowProblem]]] = {
+            Pair: self._plain.pairs,
+            Conversation: lambda some: self._chat.conversations(some),
+            Document: self._plain.documents,
+            Tokenized: self._plain.tokenized,
+        }
+        results = {
+            kind: iter(encoders[kind]([example for example in examples if type(example) is kind]))
+            for kind in set(map(type, examples))
+        }
+        return [next(results[type(example)]) for example in examples]
+
+    def prompt_format(self, found: Format) -> PromptFormat:
+        prompts, stops = found.prompts if isinstance(found, PairFormat) else (), (self._tokenizing.end,)
+        if isinstance(found, MessagesFormat) or (isinstance(found, PairFormat) and found.is_chat):
+            if end := self._chat.renderer.template.end_of_turn:
+                stops = (self.tokenizer.convert_tokens_to_ids(end),)  # type: ignore[assignment]
+            chat: dict[str, Any] = {"is_chat": True, "chat_template": self.template, "date": self.date}
+            return PromptFormat(name=found.name, prompts=prompts, stop_tokens=stops, **chat)
+        template = as_chat_template(prompts, bool(self._tokenizing.start)) if prompts else None
+        return PromptFormat(name=found.name, prompts=prompts, chat_template=template, stop_tokens=stops)
+
+    def prompt(self, prompt_format: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> list[int]:
+        """The tokens with which training would ask: for a text, a row's cells, or a conversation's messages."""
+        try:
+            asked = _asked(prompt_format, given)
+            return self._chat.prompt(asked) if isinstance(asked, Conversation) else self._plain.prompts([asked])[0]
+        except RowProblem as problem:
+            raise InputError(f"Cannot answer this prompt: {problem.cause}. {problem.remedy}".strip()) from None
+
+    @cached_property
+    def _chat(self) -> ChatEncoder:
+        if self.template is None:
+            raise InputError(
+                f"The tokenizer of {self.tokenizer.name_or_path} has no chat template, as is usual for a base model. "
+                "Give --chat_template plain, which needs no new tokens, or use the model's instruct version."
+            )
+        template = ChatTemplate(self.template, self._date, self._tokenizing)
+        return ChatEncoder(TurnRenderer(template, self._tokenizing), self._limit)
+
+
+def _asked(saved: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> Pair | Conversation:
+    cells = {column_key(name): cell for name, cell in given.items()} if isinstance(given, Mapping) else {}
+    if "messages" in cells or not isinstance(given, str | Mapping):
+        if not saved.is_chat:
+            raise InputError("This model was not trained on conversations. Give the prompt as text.")
+        return Conversation(turns_of(cells.get("messages", given), "messages"), tools_of(cells.get("tools")))
+    if not saved.prompts:
+        if not isinstance(given, str):
+            raise InputError("This model was not trained on columns. Give the prompt as text.")
+        user = Turn({"role": "user", "content": given}, False)
+        return Conversation([user]) if saved.is_chat else Pair(("", "text", ""), {"text": given}, "")
+    columns = set(saved.prompts[-1][1::2])
+    if isinstance(given, str) and len(columns) > 1:
+        raise InputError(f"The prompt has the columns {', '.join(sorted(columns))}. Give a dict of them.")
+    asking = PairFormat(saved.name, saved.prompts, "", SYSTEM_COLUMNS[0], saved.is_chat)
+    pair = asking.asking({columns.pop(): given} if isinstance(given, str) else cells)
+    return pair.as_conversation() if saved.is_chat else pair

@@ -1,0 +1,155 @@
+"""Calling the tokenizer, in batches, so that users' text stays text."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, cast
+
+from tokenizers import AddedToken, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from finetune.errors import InputError
+
+# Unicode reserves these characters for a program's own use, so no text has such a run of them.
+_ESCAPE = "\ufdd0\ufdef\ufdd2\ufdee"
+_BOUNDARY = "\ufdd1\ufdef\ufdd3\ufdee"
+
+
+class Tokenizing:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, parses_special_tokens: bool) -> None:
+        if tokenizer.eos_token_id is None:
+            raise InputError(
+                f"The tokenizer {tokenizer.name_or_path} has no end token, so the model could not learn to stop. "
+                "Set eos_token in its tokenizer_config.json, or give another as --tokenizer_name."
+            )
+        self.tokenizer = tokenizer
+        self.start: list[int] = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+        self.end: int = tokenizer.eos_token_id
+        self._start_spelling = str(tokenizer.bos_token) if self.start else ""
+        self._parses = parses_special_tokens
+        added = tokenizer.added_tokens_decoder.items()
+        self.special = {token.content: number for number, token in added if token.special and len(token.content) > 1}
+        self._initials = {spelling[0] for spelling in self.special}
+        self.spellings = re.compile("|".join(map(re.escape, sorted(self.special, key=len, reverse=True))) or "(?!)")
+
+    def identity(self) -> str:
+        """Changes with anything that changes the tokens."""
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else json.dumps([tokenizer.get_vocab(), str(tokenizer.init_kwargs)])
+        return f"{type(tokenizer).__name__} {tokenizer.special_tokens_map} {rules}"
+
+    def spells_special(self, text: str) -> bool:
+        """Whether the text holds a spelling that will be read as plain text."""
+        return not self._parses and any(map(text.__contains__, self._initials)) and bool(self.spellings.search(text))
+
+    def without_start(self, text: str) -> str:
+        """A text that spells out the BOS still gets exactly one."""
+        return text.removeprefix(self._start_spelling)
+
+    def ended(self, tokens: list[int]) -> list[int]:
+        return tokens if self._parses and tokens[-1:] == [self.end] else [*tokens, self.end]
+
+    def plain(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            options = {"add_special_tokens": False, "split_special_tokens": not self._parses, "verbose": False}
+            return list(self.tokenizer(list(texts), **options)["input_ids"])
+        return _ids(self._for_plain, texts)
+
+    def escaped(self, value: Any) -> Any:
+        """Data whose spellings `rendered` will read as text, while it reads a template's own as tokens."""
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escaped(item) for item in value]
+        while isinstance(value, str) and self.spells_special(value):
+            value = self.spellings.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], value)
+        return value
+
+    def has_escapes(self, pieces: Sequence[str]) -> bool:
+        return any(_ESCAPE in piece for piece in pieces)
+
+    def rendered(self, texts: Sequence[Sequence[str]]) -> list[list[list[int]]]:
+        """The tokens of each piece of each text.
+
+        No token spans two pieces: a prompt has to end in training as it does in generation, whatever follows it.
+        """
+        if not self._takes_boundaries:
+            return [self._by_prefixes(pieces) for pieces in texts]
+        joined = [_BOUNDARY.join(pieces) for pieces in texts]
+        return [_split(tokens, self._boundary) for tokens in self._rendered_ids(joined)]
+
+    def _rendered_ids(self, texts: list[str]) -> list[list[int]]:
+        ids = _ids(self._for_rendered, texts)
+        escaped = [index for index, text in enumerate(texts) if _ESCAPE in text]
+        if escaped:
+            for index, tokens in zip(escaped, _ids(self._for_escaped, [texts[i] for i in escaped]), strict=True):
+                ids[index] = tokens
+        return ids
+
+    def _by_prefixes(self, pieces: Sequence[str]) -> list[list[int]]:
+        """A token that spans two pieces goes to the second."""
+        *prefixes, whole = self._rendered_ids(["".join(pieces[: count + 1]) for count in range(len(pieces))])
+        ends = [len(os.path.commonprefix([prefix, whole])) for prefix in prefixes]  # noqa: RUF071
+        return [whole[start:stop] for start, stop in zip([0, *ends], [*ends, len(whole)], strict=True)]
+
+    @cached_property
+    def _boundary(self) -> int:
+        return cast(int, self._for_rendered.token_to_id(_BOUNDARY))
+
+    @cached_property
+    def _takes_boundaries(self) -> bool:
+        """Some tokenizers put a space after every added token, and so would after a boundary."""
+        [apart, together] = self._rendered_ids([f"1{_BOUNDARY}a", "1a"])
+        apart.remove(self._boundary)
+        return bool(self._for_rendered.decode(apart) == self._for_rendered.decode(together))
+
+    @cached_property
+    def _for_plain(self) -> Tokenizer:
+        backend = self._copy(self._rules())
+        backend.encode_special_tokens = not self._parses
+        return backend
+
+    @cached_property
+    def _for_rendered(self) -> Tokenizer:
+        return self._copy(self._rules(), _BOUNDARY)
+
+    @cached_property
+    def _for_escaped(self) -> Tokenizer:
+        """Special tokens are looked for first. The escapes hide users' spellings from that, and are removed next."""
+        rules = json.loads(self._rules())
+        for token in rules["added_tokens"]:
+            token["normalized"] = token["normalized"] and not token["special"]
+        removal = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
+        rules["normalizer"] = {"type": "Sequence", "normalizers": [removal, *filter(None, [rules["normalizer"]])]}
+        return self._copy(json.dumps(rules), _BOUNDARY)
+
+    def _rules(self) -> str:
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise InputError("Chat data needs a tokenizer with a tokenizer.json. Give one as --tokenizer_name.")
+        return str(self.tokenizer.backend_tokenizer.to_str())
+
+    @staticmethod
+    def _copy(rules: str, *added: str) -> Tokenizer:
+        backend = Tokenizer.from_str(rules)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.add_tokens([AddedToken(token, normalized=False) for token in added])
+        return backend
+
+
+def _ids(backend: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+
+def _split(tokens: list[int], boundary: int) -> list[list[int]]:
+    pieces, start = [], 0
+    for _ in range(tokens.count(boundary)):
+        stop = tokens.index(boundary, start)
+        pieces.append(tokens[start:stop])
+        start = stop + 1
+    return [*pieces, tokens[start:]]

@@ -1,0 +1,1 @@
+"""From rows to examples: which columns say what. Knows no tokenizer."""

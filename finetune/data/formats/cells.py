@@ -1,0 +1,80 @@
+"""A cell's value as text, or as plain JSON data."""
+
+import ast
+import datetime
+import decimal
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from finetune.data.reading.json_stream import DECODER, SpelledFloat
+from finetune.data.reading.limits import NESTED_TOO_DEEPLY, NESTING, RECORD_CHARACTERS, RECORD_TOO_LONG
+from finetune.data.reading.rows import Malformed
+
+_LONGEST_PYTHON_LITERAL = 2**20
+
+
+def text_of(cell: Any, name: str) -> str:
+    """Empty for a missing value, so that the word "None" is never trained on."""
+    if not isinstance(cell, str):
+        cell = _spelled(cell.tolist() if hasattr(cell, "tolist") else cell, name)
+    if len(cell) > RECORD_CHARACTERS:
+        raise Malformed(RECORD_TOO_LONG, "Split it.")
+    if not cell.isascii():
+        try:
+            cell.encode()
+        except UnicodeEncodeError as error:
+            raise Malformed(
+                f"{name} holds half of a character, as when an emoji is cut", f"Remove {cell[error.start]!a}."
+            ) from error
+    return str(cell)
+
+
+def _spelled(cell: Any, name: str) -> str:
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, SpelledFloat):
+        return cell.spelling
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, int | float | decimal.Decimal | datetime.date | datetime.time | datetime.timedelta):
+        return str(cell)
+    if isinstance(cell, bytes):
+        return cell.decode("utf-8", "surrogateescape")
+    kind = "a list" if isinstance(cell, list | tuple) else "an object"
+    raise Malformed(f"{name} is {kind}", "Write it as one piece of text.")
+
+
+def data_of(cell: Any, name: str) -> Any:
+    """Lists and dicts, also where a table could hold them only as text. None for a missing value."""
+    if isinstance(cell, str):
+        cell = _parsed(cell, name) if cell.strip() else None
+    return _plain(cell, name, NESTING)
+
+
+def _parsed(text: str, name: str) -> Any:
+    try:
+        return DECODER.decode(text)
+    except RecursionError:
+        raise Malformed(NESTED_TOO_DEEPLY, "Remove it.") from None
+    except ValueError as error:
+        try:  # pandas writes a list to CSV as Python spells it
+            with warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(text.strip() if len(text) <= _LONGEST_PYTHON_LITERAL else "")
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            raise Malformed(f"{name} is text, and not valid JSON", f"Correct it ({error}).") from error
+
+
+def _plain(value: Any, name: str, levels_left: int) -> Any:
+    if levels_left < 0:
+        raise Malformed(NESTED_TOO_DEEPLY, "Remove it.")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {text_of(key, name): _plain(item, name, levels_left - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else _plain(item, name, levels_left - 1) for item in value]
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value if value is None or isinstance(value, int | float) else text_of(value, name)

@@ -1,0 +1,133 @@
+"""OpenAI's and ShareGPT's messages, in the one shape that chat templates take."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.data.formats.cells import data_of, text_of
+from finetune.data.formats.examples import Conversation, Turn
+from finetune.data.reading.limits import MESSAGES
+from finetune.data.reading.rows import Malformed, Unusable, column_key
+
+_ROLE_NAMES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+}
+_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+_CONTENT_KEYS = ("content", "value", "text")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+@dataclass(frozen=True)
+class MessagesFormat:
+    column: str
+    system: str
+    tools: str
+    history: str | None = None  # messages that come first and carry no loss
+
+    @property
+    def name(self) -> str:
+        return "messages"
+
+    @property
+    def columns(self) -> set[str]:
+        return {self.column, self.system, self.tools, self.history or self.column}
+
+    def example(self, cells: Mapping[str, Any]) -> Conversation:
+        earlier = turns_of(cells.get(self.history), self.history) if self.history else []
+        turns = [Turn(turn.message, False) for turn in earlier] + turns_of(cells.get(self.column), self.column)
+        system = text_of(cells.get(self.system), self.system)
+        if system.strip() and not (turns[0].role == "system" and turns[0].content == system):
+            turns.insert(0, Turn({"role": "system", "content": system}, False))
+        notes = []
+        if turns[0].trained:
+            notes.append("that opens with an assistant turn, which has no prompt and gets no loss")
+            turns[0] = Turn(turns[0].message, False)
+        while turns and not turns[-1].trained:
+            turns.pop()
+        if not turns:
+            raise Unusable("no assistant turn to learn")
+        return Conversation(turns, tools_of(cells.get(self.tools)), tuple(notes))
+
+
+def turns_of(cell: Any, column: str) -> list[Turn]:
+    messages = data_of(cell, column)
+    if not isinstance(messages, list | None):
+        raise Malformed(f"{column} is not a list", 'Write it as [{"role": "user", "content": "..."}, ...].')
+    if len(messages or ()) > MESSAGES:
+        raise Malformed(f"{column} has more than {MESSAGES:,} messages", "Split the conversation.")
+    turns = [turn for turn in map(_turn, messages or ()) if turn.role != "system" or turn.content.strip()]
+    if not turns:
+        raise Unusable(f"no {column}")
+    for turn in turns:
+        if turn.role in ("user", "assistant") and not turn.content.strip() and "tool_calls" not in turn.message:
+            raise Unusable(f"a blank {turn.role} turn")
+    return turns
+
+
+def _turn(given: Any) -> Turn:
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        given = data_of(given, "a message")
+    if not isinstance(given, dict):
+        raise Malformed("a message is not an object", 'Write each as {"role": "user", "content": "..."}.')
+    fields = {column_key(key): value for key, value in given.items() if value is not None}
+    spelled = fields.get("role", fields.get("from"))
+    if (role := _ROLES.get(column_key(spelled))) is None:
+        cause = "a message has no role" if spelled is None else f"the role {str(spelled)[:40]!r} is unknown"
+        raise Malformed(cause, f"Use {', '.join(_ROLE_NAMES)}.")
+    content = next((fields[key] for key in _CONTENT_KEYS if key in fields), None)
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    if column_key(spelled) == "function_call":
+        content, calls = None, content
+    message: dict[str, Any] = {"role": role, "content": _content(content, role)}
+    if calls := data_of(calls, "tool_calls"):
+        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if reasoning := next((fields[key] for key in _REASONING_KEYS if fields.get(key)), None):
+        message["reasoning_content"] = text_of(reasoning, "reasoning_content")
+    message |= {key: text_of(fields[key], key) for key in ("name", "tool_call_id") if key in fields}
+    weight = fields.get("weight", 1)
+    if role == "assistant" and weight not in (0, 1, "0", "1"):
+        raise Malformed("a weight is neither 0 nor 1", "Give 0 to leave a turn out of the loss, and else 1.")
+    return Turn(message, role == "assistant" and weight in (1, "1"))
+
+
+def _content(content: Any, role: str) -> str:
+    if not isinstance(content, list | dict):
+        return text_of(content, "content")
+    parts = content if isinstance(content, list) else [content]
+    if role == "tool" and not (parts and all(isinstance(part, dict) and _is_text(part) for part in parts)):
+        return json.dumps(content, ensure_ascii=False)
+    for part in parts:
+        if not (isinstance(part, str) or (isinstance(part, dict) and _is_text(part))):
+            kind = part.get("type") if isinstance(part, dict) else None
+            cause = f"a content part is of type {str(kind)[:40]}" if kind else "content is not text"
+            raise Malformed(cause, "Only text can be trained on. Write it as a string.")
+    return "".join(part if isinstance(part, str) else text_of(part["text"], "content") for part in parts)
+
+
+def _is_text(part: Mapping[str, Any]) -> bool:
+    return "text" in part and (len(part) == 1 or part.get("type") in _TEXT_PARTS)
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not function.get("name"):
+        raise Malformed("a tool call names no function", 'Write it as {"function": {"name": ..., "arguments": ...}}.')
+    arguments = data_of(function.get("arguments", function.get("parameters")), "a tool call's arguments")
+    if not isinstance(arguments, dict | None):
+        raise Malformed("a tool call's arguments are not an object", 'Write them as {"name": value}.')
+    identity = {"id": text_of(call["id"], "id")} if call.get("id") else {}
+    named = {"name": text_of(function["name"], "name"), "arguments": arguments or {}}
+    return {**identity, "type": "function", "function": named}
+
+
+def tools_of(cell: Any) -> list[dict[str, Any]]:
+    given = data_of(cell, "tools") or []
+    tools = [data_of(tool, "tools") for tool in (given if isinstance(given, list) else [given])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise Malformed("tools is not a list of objects", "Give each tool's JSON schema.")
+    return tools

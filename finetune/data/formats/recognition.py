@@ -1,0 +1,99 @@
+"""Telling a table's format from its columns and the flags."""
+
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from finetune.config.data_settings import FormatSettings
+from finetune.data.formats.messages import MessagesFormat
+from finetune.data.formats.pairs import KNOWN_PAIRS, VERBATIM, PairFormat, first_of, users_prompt
+from finetune.data.formats.sequences import TextFormat, TokensFormat
+from finetune.data.reading.rows import column_key
+from finetune.errors import InputError
+
+Format = PairFormat | MessagesFormat | TextFormat | TokensFormat
+
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+_TOOLS_COLUMNS = ("tools", "functions")
+_MESSAGES_COLUMNS = ("messages", "conversations", "conversation")
+_ASKS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.asks))
+_ANSWERS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.answers))
+
+
+class Recogniser:
+    def __init__(self, settings: FormatSettings) -> None:
+        self._flags = {
+            flag: column_key(column)
+            for flag in ("prompt_column", "response_column", "messages_column", "text_column")
+            if (column := getattr(settings, flag))
+        }
+        template, ask = settings.prompt_template, self._flags.get("prompt_column")
+        self._prompt = users_prompt(template, ask) if template else None
+        self._is_chat = settings.as_chat or settings.chat_template is not None
+
+    def used_columns(self, columns: Collection[str]) -> set[str]:
+        found = self._format(columns)
+        return found.columns & set(columns) if found else set()
+
+    def recognise(self, table: str, rows: Sequence[Mapping[str, Any]]) -> Format:
+        """From the table's first rows."""
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        found = self._format(columns)
+        if found is None:
+            raise InputError(self._advice(table, columns))
+        if isinstance(found, PairFormat):
+            ask = found.prompts[-1][1]
+            answer = next((row[found.answer] for row in rows if row.get(found.answer) is not None), None)
+            if isinstance(answer, list) and answer and isinstance(answer[0], dict) and "role" in answer[0]:
+                return MessagesFormat(found.answer, found.system, first_of(_TOOLS_COLUMNS, columns), history=ask)
+        # Learning all of a text, and none of its label, is seldom what is meant.
+        if isinstance(found, TextFormat) and not self._flags and {*_ANSWERS, "label", "labels"} & set(columns):
+            raise InputError(f"{self._advice(table, columns)} To learn all of the text instead: --text_column text.")
+        return found
+
+    def _format(self, columns: Collection[str]) -> Format | None:
+        flags, system = self._flags, first_of(SYSTEM_COLUMNS, columns)
+        if not set(flags.values()) <= set(columns):
+            return None
+        if "text_column" in flags:
+            return TextFormat(flags["text_column"])
+        if "messages_column" in flags:
+            return MessagesFormat(flags["messages_column"], system, first_of(_TOOLS_COLUMNS, columns))
+        if flags or self._prompt:
+            return self._pair(columns, system)
+        if "input_ids" in columns:
+            return TokensFormat()
+        pair, messages = self._pair(columns, system), first_of(_MESSAGES_COLUMNS, columns)
+        if messages in columns:
+            return MessagesFormat(messages, system, first_of(_TOOLS_COLUMNS, columns))
+        return pair or (TextFormat("text") if "text" in columns else None)
+
+    def _pair(self, columns: Collection[str], system: str) -> PairFormat | None:
+        ask, answer = self._flags.get("prompt_column"), self._flags.get("response_column")
+        if self._prompt:
+            slots = self._prompt[1::2]
+            answer = answer or first_of(_ANSWERS, set(columns) - set(slots))
+            found = {*slots, answer} <= set(columns)
+            return PairFormat("your template", (self._prompt,), answer, system, self._is_chat) if found else None
+        # With a column of the user's choice, a known format's instruction may not fit, so none is added.
+        fallback = VERBATIM._replace(asks=(ask,) if ask else _ASKS, answers=(answer,) if answer else _ANSWERS)
+        for known in (*KNOWN_PAIRS, *([fallback] if self._flags else [])):
+            asked, answered = ask or first_of(known.asks, columns), answer or first_of(known.answers, columns)
+            if asked in known.asks and answered in known.answers and {asked, answered} <= set(columns):
+                prompts = known.prompts(asked, set(columns) - {answered}, self._is_chat)
+                return PairFormat(known.name, prompts, answered, system, self._is_chat)
+        return None
+
+    def _advice(self, table: str, columns: list[str]) -> str:
+        listed = ", ".join(repr(column[:40]) for column in columns[:20]) + ", ..." * (len(columns) > 20)
+        wanted = {column: f"--{flag}" for flag, column in self._flags.items()}
+        wanted |= dict.fromkeys(self._prompt[1::2] if self._prompt else (), "--prompt_template")
+        if missing := [column for column in wanted if column not in columns]:
+            return f"{table} has no column {missing[0]!r}, which {wanted[missing[0]]} names. Its columns are: {listed}."
+        named = [shlex.quote(column[:40]) for column in columns if column not in ("", "id", "index")] or ["COLUMN"]
+        flags = f"--prompt_column {named[0]} --response_column {named[-1]}" if len(named) > 1 else ""
+        return (
+            f"{table} has no columns of a known format. Its columns are: {listed}. Say what to learn from, as in "
+            + (f"{flags}; --prompt_template joins several columns." if flags else f"--text_column {named[0]}.")
+            + " For conversations there is --messages_column."
+        )

@@ -1,0 +1,145 @@
+"""The figures that `finetune plan` shows, and that training sums up before it loads weights."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from finetune.data.preparation import Part, Splits
+from finetune.data.samples import NO_LOSS, Samples
+from finetune.data.schedule import Schedule
+
+_PLACES_LISTED = 1000
+_BARS = 10
+
+
+def describe_sources(splits: Splits, most_places: int | None = _PLACES_LISTED) -> list[dict[str, Any]]:
+    roles = [("train", part) for part in splits.train_parts] + [("evaluation", part) for part in splits.eval_parts]
+    return [{"role": role, **_described(part, most_places)} for role, part in roles]
+
+
+def _described(part: Part, most_places: int | None) -> dict[str, Any]:
+    report = part.report
+    findings = {
+        kind: {reason: {"rows": len(places), "places": places[:most_places]} for reason, places in found.items()}
+        for kind, found in {"skipped": report.skipped, "shortened": report.shortened, "noted": report.noted}.items()
+    }
+    skipped, used = sum(map(len, report.skipped.values())), len(_first_of_each_row(part.used))
+    return {
+        "source": report.source,
+        "formats": [found.name + " as chat" * (found.is_chat and bool(found.prompts)) for found in report.formats],
+        "rows_read": report.rows_read,
+        "rows_used": used,
+        "rows_skipped": skipped,
+        "rows_truncated": sum(map(len, report.shortened.values())),
+        "rows_held_out": report.rows_read - skipped - used,
+        "samples": len(part.used),
+        "samples_held_out": len(part.held_out or ()),
+        "repeats": part.repeats,
+        "unused_columns": report.unused_columns,
+        "remarks": report.remarks,
+        **findings,
+    }
+
+
+def describe_schedule(samples: Samples, schedule: Schedule) -> dict[str, Any]:
+    rows, batching, tokens = schedule.epoch(0), schedule.batching, int(samples.lengths.sum())
+    is_packed = batching.style != "padding"
+    return {
+        "samples": len(samples),
+        "tokens": tokens,
+        "target_tokens": samples.target_count,
+        "tokens_dropped": tokens - rows.tokens,
+        "packs": len(rows) if is_packed else None,
+        "packing_efficiency": rows.tokens / len(rows) / batching.context_length if is_packed else None,
+        "cuts": int(np.count_nonzero(rows.starts)),
+    }
+
+
+def describe_lengths(samples: Samples) -> dict[str, Any]:
+    lengths = samples.lengths
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = -(-(longest - shortest + 1) // _BARS)
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    starts = range(shortest, longest + 1, width)
+    return {
+        "min": shortest,
+        "median": int(np.median(lengths)),
+        "max": longest,
+        "histogram": [
+            {"from": start, "to": min(start + width - 1, longest), "samples": count}
+            for start, count in zip(starts, counts, strict=True)
+        ],
+    }
+
+
+def describe_repetition(splits: Splits) -> dict[str, Any]:
+    """Samples that stand twice in training, and evaluation samples whose prompt training has too."""
+    train = [(part.report.source, part.used) for part in splits.train_parts]
+    evaluation = [(part.report.source, part.used) for part in splits.eval_parts]
+    evaluation += [(part.report.source, part.held_out) for part in splits.train_parts if part.held_out]
+    digests = np.concatenate([samples.column("digest") for _, samples in train])
+    order = np.argsort(digests, kind="stable")
+    repeated = np.sort(order[1:][digests[order[1:]] == digests[order[:-1]]])
+    leaked = np.zeros(0, dtype=np.int64)
+    if evaluation:
+        known = np.sort(np.concatenate([samples.column("prompt_digest") for _, samples in train]))
+        asked = np.concatenate([samples.column("prompt_digest") for _, samples in evaluation])
+        leaked = np.flatnonzero(known[np.searchsorted(known, asked) % len(known)] == asked)
+    return {
+        "duplicates": {"samples": len(repeated), "places": _places(train, repeated[:_PLACES_LISTED].tolist())},
+        "eval_overlap": {"samples": len(leaked), "places": _places(evaluation, leaked[:_PLACES_LISTED].tolist())},
+    }
+
+
+def _places(named: list[tuple[str, Samples]], indices: list[int]) -> list[str]:
+    places, start = [], 0
+    for source, samples in named:
+        own = (samples.cell("place", index - start) for index in indices if 0 <= index - start < len(samples))
+        places += [_in_source(source, place) for place in own]
+        start += len(samples)
+    return places
+
+
+def _in_source(source: str, place: str) -> str:
+    return f"{source}, {place}" if place.startswith(("line ", "row ")) else place
+
+
+def describe_examples(splits: Splits, tokenizer: PreTrainedTokenizerBase, count: int) -> list[dict[str, Any]]:
+    """The first rows of training. Where a row gives several samples, their texts are joined."""
+
+    def decoded(tokens: list[int]) -> str:
+        return str(tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def stretches(sample: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
+        text, start, stop = decoded(sample["input_ids"]), 0, 0
+        for is_target, labels in itertools.groupby(sample["labels"], lambda label: label != NO_LOSS):
+            stop += len(list(labels))
+            end = len(decoded(sample["input_ids"][:stop]))
+            yield {"text": text[start:end], "is_target": is_target}
+            start = end
+
+    examples = []
+    for source, samples, indices in itertools.islice(_rows(splits), count):
+        own = [samples[index] for index in indices]
+        examples.append(
+            {
+                "place": _in_source(source, samples.cell("place", indices[0])),
+                "text": "".join(decoded(sample["input_ids"]) for sample in own),
+                "target": decoded([label for sample in own for label in sample["labels"] if label != NO_LOSS]),
+                "samples": [list(stretches(sample)) for sample in own],
+            }
+        )
+    return examples
+
+
+def _rows(splits: Splits) -> Iterator[tuple[str, Samples, range]]:
+    for part in splits.train_parts:
+        for start, stop in itertools.pairwise([*_first_of_each_row(part.used).tolist(), len(part.used)]):
+            yield part.report.source, part.used, range(start, stop)
+
+
+def _first_of_each_row(samples: Samples) -> np.ndarray[Any, Any]:
+    return np.flatnonzero(np.diff(samples.column("row"), prepend=-1))

@@ -1,0 +1,77 @@
+"""Reading a workbook's sheet."""
+
+import datetime
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from finetune.data.reading.grids import HEADER_SEARCH_ROWS, Header, find_header, grid_rows
+from finetune.data.reading.limits import check_expansion
+from finetune.data.reading.rows import Reading, Row
+from finetune.errors import InputError
+
+_LAST_ROW = 2**20
+
+
+def read_xlsx(path: Path, reading: Reading) -> Iterator[Row]:
+    import openpyxl  # slow to import
+
+    with zipfile.ZipFile(path) as archive:
+        check_expansion(path, sum(member.file_size for member in archive.infolist()))
+        if "[Content_Types].xml" not in archive.namelist():
+            raise InputError(f"{path} is a zip archive, not an xlsx workbook. Unpack it, or save it as xlsx or CSV.")
+    with path.open("rb") as file:
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no data
+            sheets = {sheet.title: sheet for sheet in openpyxl.load_workbook(file, True, data_only=True).worksheets}
+        headers = {
+            title: find_header(itertools.islice(_values(sheet), HEADER_SEARCH_ROWS), reading)
+            for title, sheet in sheets.items()
+        }
+        title = _chosen_sheet(path, {title: header for title, header in headers.items() if header.names}, reading)
+        if title is None:
+            return
+        header = headers[title]
+        if header.number > 1:
+            reading.remark(f"{path}: the header is in row {header.number}; anything above it is left out.")
+        numbered = itertools.islice(enumerate(_values(sheets[title]), 1), header.number, None)
+        # A note beside the table is no sign of damage here, as it is in a CSV file.
+        body = ((f"row {number}", cells[: len(header.names)]) for number, cells in numbered)
+        yield from grid_rows(str(path), header, body, reading, "")
+
+
+def _chosen_sheet(path: Path, headers: dict[str, Header], reading: Reading) -> str | None:
+    known = [title for title, header in headers.items() if header.is_known] or list(headers)[:1]
+    if reading.sheet in headers:
+        return reading.sheet
+    if reading.sheet or len(known) > 1:
+        raise InputError(f"{path} has the sheets {', '.join(headers)}. Choose one with --dataset_config.")
+    if len(headers) > 1:
+        reading.remark(f"{path}: of the sheets {', '.join(headers)}, only {known[0]} is read.")
+    return next(iter(known), None)
+
+
+def _values(sheet: Any) -> Iterator[list[Any]]:
+    sheet.reset_dimensions()  # some programs state them wrongly, and rows would be lost
+    for cells in itertools.islice(sheet.iter_rows(), _LAST_ROW):
+        yield [_shown(cell) for cell in cells]
+
+
+def _shown(cell: Any) -> Any:
+    """What the spreadsheet shows, for the plainest number formats. An error such as #N/A is no value."""
+    value = cell.value
+    if value is None or cell.data_type == "e":
+        return None
+    if isinstance(value, str):
+        return value.replace("_x000D_\n", "\n")  # Excel's spelling of CRLF
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date()
+    if type(value) not in (int, float):
+        return value
+    if digits := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
+        width = len(digits[0]) - len(digits[3])
+        return f"{value * (100 if digits[3] else 1):0{width}.{len(digits[2] or '')}f}{digits[3]}"
+    return f"{value:.15g}" if isinstance(value, float) else value

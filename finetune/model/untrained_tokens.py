@@ -1,0 +1,74 @@
+"""Finding chat tokens that a base model never saw. With their rows frozen by LoRA, it could not learn to stop."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+import torch
+from safetensors import safe_open
+from torch.nn import functional
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
+
+from finetune.config.schema import Settings
+from finetune.data.prompt_format import PromptFormat
+from finetune.errors import InputError
+from finetune.model.hub import loading
+from finetune.model.loading import model_files, model_location
+
+_ENDS = ("embed_tokens", "lm_head")
+_ORDINARY_ROWS = 256
+# Tokens that training never saw have decayed to nothing, or have all been pushed the same way.
+_VANISHED = 0.01  # of an ordinary row's norm
+_SAME, _ALIKE = 0.99999, 0.99  # cosine
+
+
+def check_chat_tokens(
+    used: Collection[int],
+    prompt_format: PromptFormat,
+    tokenizer: PreTrainedTokenizerBase,
+    config: PretrainedConfig,
+    settings: Settings,
+) -> None:
+    frozen = [end for end in _ENDS if end not in settings.lora_config.target_modules]
+    if not (used and settings.use_peft and frozen):
+        return
+    stops = _listed(config.eos_token_id)
+    with suppress(OSError):
+        stops |= _listed(GenerationConfig.from_pretrained(model_location(settings)).eos_token_id)
+    own = stops | _listed(config.bos_token_id)
+    # An instruct model stops at the template's end token. Its rows may have moved little, and work all the same.
+    likeness = _SAME if set(prompt_format.stop_tokens) <= stops else _ALIKE
+    untrained = {token for token in used if token >= config.vocab_size}
+    added = sorted(token for token in tokenizer.get_added_vocab().values() if token < config.vocab_size)
+    for rows, ordinary_norm in _rows_of(added, frozen, settings):
+        directions = functional.normalize(rows.double())
+        for index, token in enumerate(added):
+            if token in used and token not in own:
+                has_twin = int((directions @ directions[index] > likeness).sum()) > 1
+                if has_twin or rows[index].norm() < _VANISHED * ordinary_norm:
+                    untrained.add(token)
+    if untrained:
+        names = ", ".join(tokenizer.convert_ids_to_tokens(sorted(untrained)))
+        raise InputError(
+            f"{settings.model_name} was never trained on {names}, "
+            "which the chat template uses, and LoRA leaves token embeddings as they are. Use the model's instruct "
+            "version or --chat_template plain; or train those tokens, by leaving out --use_peft or by adding "
+            f"{','.join(_ENDS)} to --lora_config.target_modules."
+        )
+
+
+def _listed(tokens: int | list[int] | None) -> set[int]:
+    return set() if tokens is None else {tokens} if isinstance(tokens, int) else set(tokens)
+
+
+def _rows_of(tokens: list[int], ends: list[str], settings: Settings) -> Iterator[tuple[torch.Tensor, float]]:
+    """The tokens' rows in each stored end, and the norm of an ordinary row there."""
+    for path in model_files(settings):
+        if tokens and path.suffix == ".safetensors":
+            with loading("weights", model_location(settings)), safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    if name.endswith(tuple(f"{end}.weight" for end in ends)):
+                        stored = file.get_slice(name)
+                        size = stored.get_shape()[0]
+                        spread = range(0, size, max(size // _ORDINARY_ROWS, 1))
+                        rows = torch.cat([stored[row : row + 1] for row in (*tokens, *spread)]).float()
+                        yield rows[: len(tokens)], float(rows[len(tokens) :].norm(dim=1).median())

@@ -1,0 +1,127 @@
+"""A plan as text: in full for `finetune plan`, and in short before training."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rich.text import Text
+
+from finetune.tracking.console import counted, printable
+
+log = logging.getLogger(__name__)
+
+Plan = Mapping[str, Any]
+
+_PLACES_IN_SHORT, _PLACES_IN_FULL = 5, 20
+_BAR_WIDTH = 40
+_LONGEST_STRETCH = 3000
+_MANY_REPEATS = 4
+
+
+class _Line(NamedTuple):
+    text: str
+    is_warning: bool = False
+
+
+def log_plan(plan: Plan) -> None:
+    for text, is_warning in _lines(plan, _PLACES_IN_SHORT):
+        log.log(logging.WARNING if is_warning else logging.INFO, text)
+
+
+def plan_text(plan: Plan) -> Text:
+    lines = [
+        Text.assemble(("warning: " * is_warning, "yellow"), printable(text))
+        for text, is_warning in _lines(plan, _PLACES_IN_FULL)
+    ]
+    lines += [Text(), *map(Text, _histogram(plan["lengths"]))]
+    for example in plan.get("examples", ()):
+        for number, stretches in enumerate(example["samples"], 1):
+            which = f", sample {number} of {len(example['samples'])}" * (len(example["samples"]) > 1)
+            heading = f"--- {printable(example['place'])}{which}: loss on [[this]] ---"
+            lines += [Text(), Text(heading, "bold"), Text().join(map(_marked, stretches))]
+    if "examples" not in plan:
+        lines += [Text(), Text("Add --show 3 to see three rows as the model will.")]
+    return Text("\n").join(lines)
+
+
+def _lines(plan: Plan, places: int) -> Iterator[_Line]:
+    for source in plan["sources"]:
+        yield from _source_lines(source, places)
+    yield from _schedule_lines("Training", plan)
+    if plan["evaluation"]:
+        yield from _schedule_lines("Evaluation", plan["evaluation"])
+    elif plan["run_validation"]:
+        yield _Line("There is one usable row, so none is held out and nothing is evaluated.", True)
+    repetitions = {
+        "duplicates": "Training data: {} that stood before, word for word",
+        "eval_overlap": "Evaluation data: {} whose prompt is in training too, which flatters the scores",
+    }
+    for key, finding in repetitions.items():
+        if count := plan[key]["samples"]:
+            yield _Line(finding.format(counted(count, "sample")) + _listed(plan[key]["places"], count, places), True)
+    rows = counted(plan["rows_per_step"], "row")
+    yield _Line(f"{counted(plan['steps'], 'step')} of up to {rows}, {plan['steps_per_epoch']:,} to an epoch.")
+
+
+def _source_lines(source: Plan, places: int) -> Iterator[_Line]:
+    name = source["source"]
+    counts = {"rows_used": "used", "rows_skipped": "skipped", "rows_truncated": "shortened"}
+    line = f"{name}: {counted(source['rows_read'], 'row')} read as {' and '.join(source['formats'])}, "
+    line += ", ".join(f"{source[key]:,} {verb}" for key, verb in counts.items())
+    yield _Line(
+        line + f". Columns not used: {', '.join(source['unused_columns'])}" * bool(source["unused_columns"]) + "."
+    )
+    for remark in source["remarks"][:places]:
+        yield _Line(remark, True)
+    if len(source["remarks"]) > places:
+        yield _Line(f"{name}: {len(source['remarks']) - places:,} more such remarks. `plan --json` lists them.", True)
+    for kind, verb in {"skipped": "skipped, ", "shortened": "", "noted": ""}.items():
+        for reason, found in list(source[kind].items())[: 4 * places]:
+            listed = _listed(found["places"], found["rows"], places)
+            yield _Line(f"{name}: {counted(found['rows'], 'row')} {verb}{reason}{listed}", "split into" not in reason)
+    if held_out := source["samples_held_out"]:
+        unit = "row" if held_out == source["rows_held_out"] else "sample"
+        yield _Line(
+            f"Holding out {held_out:,} of its {counted(held_out + source['samples'], unit)} for evaluation. "
+            "To train on all, give --eval_dataset or --run_validation false."
+        )
+    if source["repeats"] != 1:
+        line = f"{name}: for its weight, an epoch holds each row {source['repeats']:.3g} times on average."
+        yield _Line(line, source["repeats"] > _MANY_REPEATS)
+
+
+def _schedule_lines(name: str, figures: Plan) -> Iterator[_Line]:
+    line = f"{name} data: {counted(figures['samples'], 'sample')}, {figures['tokens']:,} tokens, "
+    line += f"{figures['target_tokens']:,} with loss"
+    if figures["packs"]:
+        line += f", in {counted(figures['packs'], 'pack')} ({figures['packing_efficiency']:.1%} full)"
+    if figures["cuts"]:
+        line += f" with {counted(figures['cuts'], 'cut')} through a sample"
+    yield _Line(line + ".")
+    if figures["tokens_dropped"]:
+        yield _Line(f"--drop_last leaves out {figures['tokens_dropped']:,} of these tokens.", True)
+
+
+def _listed(places: list[str], count: int, most: int) -> str:
+    """A file is named once for its run of places."""
+    shown, file = [], ""
+    for place in places[:most]:
+        shown.append(place.removeprefix(file))
+        file = re.sub(r"(line|row) [^,]*$", "", place)
+    return f" ({', '.join(shown)}{f' and {count - most:,} more' * (count > most)})."
+
+
+def _histogram(lengths: Plan) -> Iterator[str]:
+    yield f"Tokens in a sample: {lengths['min']:,} to {lengths['max']:,}, median {lengths['median']:,}"
+    tallest = max(bar["samples"] for bar in lengths["histogram"])
+    for bar in lengths["histogram"]:
+        drawn = "#" * -(-bar["samples"] * _BAR_WIDTH // tallest)
+        yield f"{bar['from']:>8,} to {bar['to']:<8,} {drawn:<{_BAR_WIDTH}} {bar['samples']:,}"
+
+
+def _marked(stretch: Plan) -> Text:
+    text, half = stretch["text"], _LONGEST_STRETCH // 2
+    if len(text) > _LONGEST_STRETCH:
+        text = f"{text[:half]} (... {len(text) - 2 * half:,} characters not shown ...) {text[-half:]}"
+    return Text(f"[[{printable(text)}]]", "bold green") if stretch["is_target"] else Text(printable(text))
