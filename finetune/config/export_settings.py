@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from finetune.config.schema import Section, Text
+from finetune.config.section import Section, Text
 
 _DTYPES = {
     "hf": ("fp32", "bf16", "fp16"),
@@ -26,7 +26,9 @@ class ExportSettings(Section):
     )
     rules: Text | None = Field(None, description="A file of rules that rename and reshape the tensors, for hf")
     model_name: Text | None = Field(None, description="Hub id or folder of the run's base model, if it has moved")
-    tokenizer_name: Text | None = Field(None, description="The same for the run's --tokenizer_name")
+    tokenizer_name: Text | None = Field(
+        None, description="The run's tokenizer, if its folder has none and it has moved"
+    )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model")
 
     @model_validator(mode="after")

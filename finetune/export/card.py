@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from finetune.config.export_settings import ExportSettings
+from finetune.config.sources import listed
 from finetune.export.conversation import render
 from finetune.export.trained import Trained
 from finetune.weights.rule_syntax import Rule
@@ -46,7 +47,7 @@ def _training(trained: Trained) -> dict[str, object]:
     origin = trained.origin
     settings, lora = origin.run["settings"], origin.run["settings"]["lora_config"]
     facts = {
-        "data": Path(settings["dataset"]).name,
+        "data": ", ".join(Path(source).name for source in listed(settings["dataset"])),
         "method": f"LoRA of rank {lora['r']} on {', '.join(lora['target_modules'])}"
         if settings["use_peft"]
         else "all weights",

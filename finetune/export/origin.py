@@ -31,6 +31,14 @@ class Origin:
     def steps(self) -> int:
         return max((record["step"] for record in self.records), default=0)
 
+    def saved_tokenizer(self) -> Path | None:
+        """The folder with the run's own tokenizer. A checkpoint has none, but the run's final model may."""
+        folder = self.path.absolute().parent if self.is_checkpoint else self.path
+        with suppress(InputError, LookupError):
+            if not self.is_checkpoint or _read_json(folder / "run.json")["data"] == self.run["data"]:
+                return folder if (folder / "tokenizer_config.json").is_file() else None
+        return None
+
 
 def find_origin(request: str) -> Origin:
     """A run's folder gives its final model, or its newest complete checkpoint if that is further on."""

@@ -1,5 +1,6 @@
 """A trained model without its values: built as training built it but on the meta device, with a plan to read it."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from finetune.config.export_settings import ExportSettings
 from finetune.config.schema import Settings
+from finetune.config.sources import listed
 from finetune.errors import InputError
 from finetune.export.origin import Origin
 from finetune.export.pretrained import adapter_names, stored_adapter_name
@@ -33,6 +35,8 @@ from finetune.weights.lazy import Lazy, Plan
 from finetune.weights.merging import lora_updates, merged, plain_name
 from finetune.weights.names import named_tensors, without_wrappers
 from finetune.weights.stored import in_checkpoint, in_files
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -194,9 +198,12 @@ def _base_settings(origin: Origin, adapter: PeftConfig | None, settings: ExportS
         values = {name: stored[name] for name in ("model_name", "tokenizer_name", "use_peft", "lora_config")}
     elif adapter:
         values["model_name"] = adapter.base_model_name_or_path or stored.get("model_name")
-        values["tokenizer_name"] = str(origin.path) if any(origin.path.glob("tokenizer*")) else None
     elif settings.model_name:
         raise InputError(f"{origin.path} holds a whole model, which needs no base. Leave out --model_name.")
+    if tokenizer := origin.saved_tokenizer():
+        values["tokenizer_name"] = str(tokenizer)
+    elif "custom_dataset" in listed(stored.get("dataset")) and not settings.tokenizer_name:
+        log.warning("If the run's custom dataset changed the tokenizer, give the changed one as --tokenizer_name.")
     if (origin.is_checkpoint or adapter) and (dcp_path := stored.get("fsdp_config", {}).get("dcp_path")):
         values |= {"enable_fsdp": True, "fsdp_config": {"dcp_path": dcp_path}}
     values |= settings.model_dump(include={"model_name", "tokenizer_name", "trust_remote_code"}, exclude_none=True)

@@ -1,5 +1,6 @@
 """Reading rules such as `a, b -> c, axis=1`. What needs the tensors' names and shapes is checked in rules.py."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,8 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from finetune.data.decoding import read_text
-from finetune.errors import InputError
+from finetune.data.reading.decoding import TextFile
+from finetune.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
 
 DROP = "_"
 LAYER_ID = "$LAYER_ID"
@@ -51,7 +54,7 @@ def parse_rules(rules: Iterable[str] | str | PathLike[str] | None) -> list[Rule]
     """From a list of rules, a text with one rule a line, or the path of such a text."""
     if isinstance(rules, PathLike):
         path = Path(rules).expanduser()
-        if found := _parse_lines(read_text(path), f"{path}, line"):
+        if found := _parse_lines(_read(path), f"{path}, line"):
             return found
         raise InputError(f"{path} holds no rule. Write one rule a line, such as `a -> b`.")
     if isinstance(rules, str):
@@ -62,6 +65,13 @@ def parse_rules(rules: Iterable[str] | str | PathLike[str] | None) -> list[Rule]
             raise InputError(f"Rule {number} is {text!r}. Write it as a string, such as 'a -> b'.")
         parsed.append(_Parser(Rule(text, f"Rule {number}")).parse())
     return parsed
+
+
+def _read(path: Path) -> str:
+    try:
+        return "".join(TextFile.examine(path, log.warning).lines())
+    except (OSError, EOFError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Give a text file with one rule a line.") from error
 
 
 def _parse_lines(text: str, place: str) -> list[Rule]:

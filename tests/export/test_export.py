@@ -101,7 +101,13 @@ def test_added_tokens(export, settings, tiny_model, family, changes):
     tokenizer.add_tokens(["<one>", "<two>"])
     tokenizer.save_pretrained("larger")
     settings |= changes | {"model_name": tiny_model(family), "tokenizer_name": "larger"}
-    check_exports(export, settings, *train(settings))
+    [logits] = train(settings)
+    Path("larger").rename("moved")
+    check_exports(export, settings, logits)
+    alone = Path("out/checkpoint-2").rename("alone")
+    assert_logits(loaded(export(alone, tokenizer_name="moved")), logits)
+    with pytest.raises(ValueError, match="Cannot load the tokenizer"):
+        export(alone, "refused")
     for folder in ("out-hf", "out/checkpoint-2-hf"):
         model = loaded(folder)
         assert len(AutoTokenizer.from_pretrained(folder)) == model.config.vocab_size == len(model.lm_head.weight) == 514
