@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import finetune
 from finetune.errors import InputError
+from finetune.weights.gather import Gatherer
 from tests.support.oracle import assert_tensors_match
 from tests.support.ranks import Job
 from tests.support.runs import LORA, train_each
@@ -111,8 +112,14 @@ def test_files_that_do_not_fill_the_model_are_refused(settings):
 
 
 def gathered_at_the_end(settings):
-    shapes, full_tensor = [], DTensor.full_tensor
-    DTensor.full_tensor = lambda self: shapes.append(tuple(self.shape)) or full_tensor(self)  # in this process only
+    shapes, fetch = [], Gatherer.fetch
+
+    def recording_fetch(self, leaves):
+        tensors = fetch(self, leaves)
+        shapes.extend(tuple(tensor.shape) for tensor in tensors)
+        return tensors
+
+    Gatherer.fetch = recording_fetch  # in this process only
     finetune.main(**settings)
     return shapes
 

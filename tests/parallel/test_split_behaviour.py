@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import finetune
 from finetune.config.schema import Settings
 from finetune.errors import InputError, TrainingError
+from finetune.model import attention
 from finetune.parallel.feasibility import check_layout
 from finetune.parallel.layout import local_part
 from finetune.parallel.stages import layers_of_stage
@@ -193,8 +194,15 @@ def test_the_schedule_is_1f1b_unless_micro_batches_are_few(settings):
     assert described["parameters"] == described["trained_parameters"] == alone["parameters"]
 
 
-def test_running_out_of_memory_in_a_stage_is_explained(settings):
-    job = Job(2, run_out_of_memory, settings | PP)
+def break_the_fast_path(settings):
+    attention.cpu_attention = None  # in this process only
+    with pytest.raises(TrainingError, match="Add --fast_path false"):
+        finetune.prepare(**settings)
+
+
+@pytest.mark.parametrize("failure", [run_out_of_memory, break_the_fast_path])
+def test_a_failure_in_the_first_stage_is_explained(settings, failure):
+    job = Job(2, failure, settings | PP)
     job.processes[0].join(120)
     job.kill()  # the second stage waits for the first, until a launcher ends it
     assert job.processes[0].exitcode == 0, job.stderr

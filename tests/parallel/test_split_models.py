@@ -15,6 +15,8 @@ from tests.support.ranks import Job
 from tests.support.runs import LORA, metrics, saved_weights, train_each
 from tests.support.tiny import demo_rows, write_jsonl
 
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tie_word_embeddings")  # peft, on an adapted tied weight
+
 TP, PP, FSDP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}, {"enable_fsdp": True}
 GLOBAL_BATCH = 8
 TIED, UNTIED = "awkward_tied", "qwen2"
@@ -44,12 +46,12 @@ GATHERINGS = [
 ]
 LAYOUTS = {
     "tp2": (2, TP, [*EVERY_KIND, ("qwen3", "full"), (TIED, "ends")]),
-    "pp2": (2, PP, [*EVERY_KIND, (TIED, "packed"), (UNTIED, "head")]),
+    "pp2": (2, PP, [*EVERY_KIND, (UNTIED, "head")]),
     "tp2-fsdp2": (4, TP | FSDP, EVERY_KIND),
     "pp2-fsdp2": (4, PP | FSDP, EVERY_KIND),
     "tp2-pp2": (4, TP | PP, EVERY_KIND),
     "tp2-pp2-fsdp2": (8, TP | PP | FSDP, [("qwen3_tied", "full")]),
-    "tp2-pp2-ddp2": (8, TP | PP, [(TIED, "full")]),
+    "tp2-pp2-ddp2": (8, TP | PP, [(TIED, "packed")]),
     "tp2-fsdp4": (8, TP | FSDP, [(TIED, "full")]),  # where DTensor would misplace shards of 513 rows
     "pp3-recomputed": (3, {"pipeline_parallel": 3, "activation_checkpointing": True}, [(TIED, "full")]),
     "tp2-pp2-stock": (4, TP | PP | {"fast_path": False}, [(TIED, "full")]),
@@ -219,5 +221,5 @@ def test_a_checkpoint_has_the_same_keys_and_shapes_in_every_layout(trained_in, s
     alone = settings_for("one", TIED, "full", "-keys")
     finetune.main(**alone)
     assert "model.model.embed_tokens.weight" in entries(alone) and "model.lm_head.weight" not in entries(alone)
-    for layout in ("tp2", "pp2", "pp2-fsdp2", "tp2-pp2-ddp2"):
+    for layout in ("tp2", "pp2", "pp2-fsdp2", "tp2-pp2"):
         assert entries(trained_in(layout)[TIED, "full"]) == entries(alone)
