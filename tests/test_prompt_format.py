@@ -70,6 +70,14 @@ def test_chat_is_trained_on_its_answers_and_saved_with_its_stop_token(settings, 
     assert saved.convert_tokens_to_ids("<|im_end|>") in GenerationConfig.from_pretrained("out").eos_token_id
 
 
+@pytest.mark.parametrize("row", [{"question": "Q", "answer": "A"}, {"messages": MESSAGES[:2]}], ids=["pair", "chat"])
+def test_generation_takes_the_system_column_as_training_does(settings, chat_model, monkeypatch, row):
+    run = finetune.prepare(**settings | chat_model() | {"dataset": [row | {"system_prompt": "Rules"}]})
+    asking = {"question": "Q"} if "question" in row else {"messages": MESSAGES[:1]}
+    [prompt] = prompts_of(run, monkeypatch, asking | {"system_prompt": "Rules"})
+    assert prompt == run.train_dataloader.dataset.prompt_and_answer(0)[0] and "Rules" in run.tokenizer.decode(prompt)
+
+
 def test_a_plain_prompt_is_saved_as_a_chat_template(settings, monkeypatch):
     frame = pandas.DataFrame({"en": ["{{ cat }}"], "fr": ["chat"]})
     template = 'Say "{en}" {% é \\ %}:\n'

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _ROWS_TO_RECOGNISE = 1000
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 2**22
 _SECONDS_BETWEEN_NEWS = 15
-_COLUMNS_NAMED = 30
+_COLUMNS_KEPT, _COLUMNS_NAMED = 10_000, 30
 
 
 class _Pending(NamedTuple):
@@ -60,24 +60,28 @@ class Conversion:
 
     def _examples(self, table: Table) -> Iterator[_Pending]:
         report, prefix = self._report, "" if table.name == self._source.name else f"{table.name}, "
-        found = None
-        while found is None and (first := _first_rows(table.rows)):
-            if readable := [row.cells for row in first if not isinstance(row.cells, RowProblem)]:
-                found = self._recognised(table.name, readable)
-            for place, cells in itertools.chain(first, table.rows if found else ()):
-                is_row = found and not isinstance(cells, RowProblem)
-                yield _Pending(prefix + place, attempt(found.example, cells) if is_row else cells)  # type: ignore[arg-type, union-attr]
+        found: Format | None = None
+        columns: dict[str, None] = {}
+        while rows := _next_rows(table.rows):
+            readable = [row.cells for row in rows if not isinstance(row.cells, RowProblem)]
+            before, columns = columns, columns | {column: None for cells in readable for column in cells}
+            if found and len(before) < len(columns):
+                found = self._recogniser.widened(found, before, columns)
+            elif readable and not found:
+                found = self._recogniser.recognise(table.name, readable)
+                if (prompt_format := self._encoder.prompt_format(found)) not in report.formats:
+                    report.formats.append(prompt_format)
+            for place, cells in rows:
+                yield _Pending(prefix + place, cells if isinstance(cells, RowProblem) else self._example(found, cells))
+            columns = dict(itertools.islice(columns.items(), _COLUMNS_KEPT))
         if found is None and prefix:
             report.remarks.append(f"{table.name} has no rows to read.")
-
-    def _recognised(self, table: str, rows: list[Mapping[str, Any]]) -> Format:
-        report, found = self._report, self._recogniser.recognise(table, rows)
-        if (prompt_format := self._encoder.prompt_format(found)) not in report.formats:
-            report.formats.append(prompt_format)
-        columns = dict.fromkeys(column for cells in rows for column in cells)
-        unused = [printable(column[:40]) for column in columns if column and column not in found.columns]
+        unused = [printable(column[:40]) for column in columns if column and found and column not in found.columns]
         report.unused_columns = list(dict.fromkeys(report.unused_columns + unused))[:_COLUMNS_NAMED]
-        return found
+
+    def _example(self, found: Format | None, cells: Mapping[str, Any]) -> Example | RowProblem:
+        assert found is not None
+        return attempt(found.example, cells)
 
     def _samples(self, chunk: list[_Pending]) -> Iterator[Placed]:
         report = self._report
@@ -111,15 +115,15 @@ class Conversion:
             self._stops_seen.update(tokens[stop - 1] for stop in targets[1::2])
 
 
-def _first_rows(rows: Iterator[Row]) -> list[Row]:
-    first, size = [], 0
+def _next_rows(rows: Iterator[Row]) -> list[Row]:
+    taken, size = [], 0
     for row in itertools.islice(rows, _ROWS_TO_RECOGNISE):
-        first.append(row)
+        taken.append(row)
         cells = () if isinstance(row.cells, RowProblem) else row.cells.values()
         size += sum(len(cell) for cell in cells if isinstance(cell, str | list))
         if size > _CHARACTERS_AT_ONCE:
             break
-    return first
+    return taken
 
 
 def _chunks(pending: Iterator[_Pending]) -> Iterator[list[_Pending]]:

@@ -15,6 +15,7 @@ from finetune.config.sources import (
     HubReference,
     exists,
     expanded,
+    file_kind,
     glob_matches,
     hub_reference,
     is_dataset_dict,
@@ -29,10 +30,14 @@ log = logging.getLogger(__name__)
 
 Opener = Callable[[], Source]
 
+_SPLIT_FLAGS = ("train_split", "test_split")
+_CONFIG_FLAG = ("dataset_config",)
+
 
 class Located(NamedTuple):
     train: Opener
     validation: Opener | None = None
+    flags: tuple[str, ...] = _SPLIT_FLAGS  # those that choose something in this source
 
 
 def locate(entry: Any, settings: Settings, tokenizer: PreTrainedTokenizerBase, for_evaluation: bool) -> Located:
@@ -42,15 +47,27 @@ def locate(entry: Any, settings: Settings, tokenizer: PreTrainedTokenizerBase, f
         splits = {split: partial(Rows, f"{name} ({split})", rows) for split, rows in entry.items()}
         return _chosen(name, splits, settings, for_evaluation)
     if not isinstance(entry, str):
-        return Located(partial(Rows, name, entry))
+        return Located(partial(Rows, name, entry), flags=())
     if entry in RECIPES:
         return _recipe(entry, settings, tokenizer)
     if reference := hub_reference(entry):
-        return _hub(reference, settings, for_evaluation)
+        return _hub(reference, settings, for_evaluation)._replace(flags=_SPLIT_FLAGS + _CONFIG_FLAG)
     path = expanded(entry)
     if path.is_dir():
         return _folder(path, settings, for_evaluation)
-    return Located(_files(str(path), [path] if exists(entry) else glob_matches(entry), settings))
+    paths = [path] if exists(entry) else glob_matches(entry)
+    return Located(_files(str(path), paths, settings), flags=_CONFIG_FLAG * _has_workbook(paths))
+
+
+def check_flags_are_used(located: list[Located], settings: Settings) -> None:
+    needs = dict.fromkeys(_SPLIT_FLAGS, "splits") | {"dataset_config": "a config, subfolder or sheet of that name"}
+    for flag, need in needs.items():
+        if getattr(settings, flag) and not any(flag in source.flags for source in located):
+            raise InputError(f"--{flag} {getattr(settings, flag)} needs a source with {need}. Correct or remove it.")
+
+
+def _has_workbook(paths: list[Path]) -> bool:
+    return any(file_kind(path.name) == "xlsx" for path in paths)
 
 
 def _files(name: str, paths: list[Path], settings: Settings) -> Opener:
@@ -58,14 +75,22 @@ def _files(name: str, paths: list[Path], settings: Settings) -> Opener:
 
 
 def _folder(folder: Path, settings: Settings, for_evaluation: bool) -> Located:
-    if settings.dataset_config and (folder / settings.dataset_config).is_dir():
-        folder /= settings.dataset_config
+    has_config = settings.dataset_config is not None and (folder / settings.dataset_config).is_dir()
+    folder /= str(settings.dataset_config) * has_config
     splits, others = splits_of_folder(folder)
+
+    def listed(paths: list[Path]) -> str:
+        return ", ".join(str(path.relative_to(folder)) for path in paths[:5]) + ", ..." * (len(paths) > 5)
+
     if others:
-        names = ", ".join(str(path.relative_to(folder)) for path in others[:5]) + ", ..." * (len(others) > 5)
-        log.warning(f"{folder}: {len(others):,} of its files are not read ({names}).")
+        log.warning(f"{folder}: {len(others):,} of its files are not read ({listed(others)}).")
+    if len(splits) > 1 and folder != DEMO_DATA:
+        log.info(f"{folder} has the splits {'; '.join(f'{name} ({listed(own)})' for name, own in splits.items())}.")
     openers = {split: _files(f"{folder} ({split})", paths, settings) for split, paths in splits.items()}
-    return _chosen(str(folder), openers, settings, for_evaluation)
+    takes_config = has_config or any(map(_has_workbook, splits.values()))
+    return _chosen(str(folder), openers, settings, for_evaluation)._replace(
+        flags=_SPLIT_FLAGS + _CONFIG_FLAG * takes_config
+    )
 
 
 def _recipe(name: str, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Located:
@@ -74,12 +99,14 @@ def _recipe(name: str, settings: Settings, tokenizer: PreTrainedTokenizerBase) -
     recipe = settings.recipe(name)
     train, test, path = str(recipe.train_split), recipe.test_split, str(recipe.data_path)
     if name == "samsum_dataset":
-        return Located(*(partial(_hub_split, HubReference(path, None, split)) for split in (train, test)))
+        on_hub = partial(HubReference, path, None)
+        return Located(partial(_hub_split, on_hub(train)), partial(_hub_split, on_hub(test)))
     if name == "custom_dataset":
         custom = CustomDataset(recipe, tokenizer)
         return Located(partial(custom.split, train), partial(custom.split, str(test)))
     files = [path] if name == "alpaca_dataset" else filter(None, (train, test))
-    return Located(*(_files(file, [expanded(file)], settings) for file in files))
+    first, *second = (_files(file, [expanded(file)], settings) for file in files)
+    return Located(first, second[0] if second else None)
 
 
 def _hub(reference: HubReference, settings: Settings, for_evaluation: bool) -> Located:

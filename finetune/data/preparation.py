@@ -13,7 +13,7 @@ from finetune.data.cache import TokenCache
 from finetune.data.conversion import Conversion
 from finetune.data.encoding.encoder import Encoder
 from finetune.data.formats.recognition import Recogniser
-from finetune.data.locating import Located, locate
+from finetune.data.locating import Located, check_flags_are_used, locate
 from finetune.data.mixing import held_out, mixed
 from finetune.data.prompt_format import PromptFormat
 from finetune.data.report import SourceReport
@@ -52,6 +52,7 @@ def load_splits(settings: Settings, tokenizer: PreTrainedTokenizerBase, date: st
     evaluates = settings.run_validation
     own = [locate(entry, settings, tokenizer, for_evaluation=False) for entry in settings.sources]
     given = [locate(entry, settings, tokenizer, for_evaluation=True) for entry in settings.eval_sources if evaluates]
+    check_flags_are_used(own + given, settings)
     train_sources = [located.train() for located in own]
     eval_sources = [(located.validation or located.train)() for located in given]
     if evaluates and not given:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import pyarrow as pa
 
 from finetune.data.cache import digest, file_digest
-from finetune.data.reading.columnar import read_dataset, read_frame, read_mappings, transposed
+from finetune.data.reading.columnar import read_dataset, read_frame, read_mappings, transposed, without_nulls
 from finetune.data.reading.files import read_file, unreadable
 from finetune.data.reading.rows import Reading, Table
 from finetune.errors import InputError
@@ -68,7 +68,7 @@ class Rows(Source):
     rows: Any
 
     def content_digest(self) -> str | None:
-        if _is_a(self.rows, "datasets", "Dataset") and self.rows.format["type"] != "custom":
+        if _is_arrow(self.rows):
             return digest(map(_serialised, self.rows.with_format("arrow").iter(4096)))
         if not (isinstance(self.rows, list | tuple) or _is_a(self.rows, "pandas", "DataFrame")):
             return None
@@ -78,7 +78,7 @@ class Rows(Source):
             return None
 
     def tables(self, reading: Reading) -> Iterator[Table]:
-        if _is_a(self.rows, "datasets", "Dataset"):
+        if _is_arrow(self.rows):
             yield Table(self.name, read_dataset(self.rows, reading))
         elif _is_a(self.rows, "pandas", "DataFrame"):
             yield Table(self.name, read_frame(self.rows, reading))
@@ -91,10 +91,17 @@ def each_row(rows: Any) -> Iterator[Any]:
         if not all(isinstance(column, list | tuple) for column in rows.values()):
             raise InputError("A dict of data holds a list for each column. Give that, or a list of rows.")
         return transposed(rows)
+    if _is_a(rows, "datasets", "Dataset") or _is_a(rows, "datasets", "IterableDataset"):
+        return ({column: without_nulls(cell) for column, cell in row.items()} for row in rows)
     if hasattr(rows, "__iter__"):
         return iter(cast(Iterable[Any], rows))
     # A torch dataset need not raise at its end.
     return map(rows.__getitem__, range(len(rows)))
+
+
+def _is_arrow(rows: Any) -> bool:
+    """A dataset that no transform stands in front of."""
+    return _is_a(rows, "datasets", "Dataset") and rows.format["type"] != "custom"
 
 
 def _is_a(value: Any, package: str, name: str) -> bool:

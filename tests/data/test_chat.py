@@ -169,7 +169,8 @@ def test_arrow_does_not_lend_one_call_the_arguments_of_another(load):
     frame = pandas.DataFrame(TOOL_ROWS)
     frame.to_parquet("a.parquet")
     frame.to_csv("a.csv")
-    for source in ("a.parquet", "a.csv", frame, datasets.Dataset.from_list(TOOL_ROWS)):
+    dataset = datasets.Dataset.from_list(TOOL_ROWS)
+    for source in ("a.parquet", "a.csv", frame, dataset, dataset.to_iterable_dataset()):
         assert texts(load(source, tokenizer=tokenizer).train, tokenizer) == expected
     assert "null" not in str(texts(load(pandas.read_parquet("a.parquet"), tokenizer=tokenizer).train, tokenizer))
 
@@ -201,6 +202,29 @@ def test_a_long_question_is_shortened_and_the_answer_stays(load):
     assert text.endswith("Why?<|im_end|>\n<|im_start|>assistant\nBecause.<|im_end|>")
 
 
+def test_a_long_agent_trace_keeps_its_question_and_its_last_steps(load):
+    tokenizer = chat_tokenizer("qwen2_5")
+    steps = [turn for n in range(10) for turn in (call("f", {"n": n}), {"role": "tool", "content": "ok"})]
+    messages = [*chat("Task", system="S"), *steps, chat("", "Done")[1]]
+    [text] = texts(load([{"messages": messages}], tokenizer=tokenizer, context_length=150).train, tokenizer)
+    assert "Task" in text and '"n": 9' in text and '"n": 0' not in text and text.endswith("Done<|im_end|>")
+
+
+def test_conversations_survive_a_csv_file(load):
+    tokenizer, messages = chat_tokenizer("smollm2"), chat("a", "b")
+    datasets.Dataset.from_list([{"messages": messages}]).to_csv("a.csv")
+    pandas.DataFrame([{"prompt": messages[:1], "completion": messages[1:]}]).to_csv("b.csv")
+    assert targets(load("a.csv,b.csv", tokenizer=tokenizer).train, tokenizer) == ["b<|im_end|>"] * 2
+
+
+def test_other_libraries_keys_are_read_or_counted(load):
+    tokenizer = chat_tokenizer("qwen2_5")
+    answer = {"role": "ai", "tool_calls": [{"name": "f", "args": {"x": 1}}], "train": False}
+    splits = load([{"messages": [*chat("a"), answer]}], tokenizer=tokenizer)
+    assert '{"x": 1}' in targets(splits.train, tokenizer)[0]
+    assert report(splits).noted == {"with the key 'train' in a message, which is not read": ["line 1"]}
+
+
 def test_pairs_can_be_rendered_as_chat(load):
     tokenizer = chat_tokenizer("llama3_2")
     [sample] = load([{"question": "Q", "answer": "A", "system": "S"}], tokenizer=tokenizer, as_chat=True).train
@@ -214,7 +238,11 @@ def test_pairs_can_be_rendered_as_chat(load):
         ([*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}], {}, "line 2: a weight is neither"),
         (chat([{"type": "image_url", "image_url": "a.png"}], "b"), {}, "line 2: a content part is of type image_url"),
         ([*chat("a"), call("f", "{oops")], {}, "line 2: a tool call's arguments is text, and not valid JSON"),
-        ([*chat("a"), call("lookup", {})], {}, "line 2: the chat template does not write tool calls"),
+        (
+            [*chat("a"), call("lookup", {}) | {"content": "I lookup."}],
+            {},
+            "line 2: the chat template does not write tool calls",
+        ),
         ("hello", {}, "line 2: messages is text"),
         ([], {"chat_template": "{% if %}"}, "The chat template does not work"),
         ([], {"chat_template": "{{ messages[-1].content }}<|eot_id|>"}, "not a token of this tokenizer"),

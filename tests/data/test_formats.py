@@ -42,6 +42,12 @@ def test_samples_follow_the_recipe_with_loss_on_the_summary_only(load, tokenizer
             + "\n\n### Instruction:\nP\n\n### Input:\nC\n\n### Response:",
         ),
         ({"en": "P", "fr": "A"}, {"prompt_column": "EN", "response_column": "fr"}, "P"),
+        ({"input": "P", "target": "A"}, {"prompt_column": "input", "response_column": "target"}, "P"),
+        (
+            {"instruction": "P", "gold": "A"},
+            {"response_column": "gold"},
+            ALPACA.format("") + "\n\n### Instruction:\nP\n\n### Response:",
+        ),
         ({"en": "P", "answer": "A"}, {"prompt_column": "en"}, "P"),
         ({"dialogue": "P", "gist": "A"}, {"response_column": "gist"}, "P"),
         (
@@ -61,6 +67,17 @@ def test_prompts(load, tokenizer, row, flags, prompt):
 def test_numbers_and_their_spellings_are_the_same_answer(load, tokenizer):
     rows = [{"prompt": "a", "completion": answer} for answer in ("4", 4, 0, False)]
     assert targets(load(rows).train, tokenizer) == [answer + END for answer in ("4", "4", "0", "false")]
+
+
+def test_columns_that_only_late_rows_have_are_used_or_named(load, tokenizer):
+    row = {"instruction": "a", "response": "b"}
+    splits = load([*[row] * 1000, {**row, "context": "LATE", "system_prompt": "RULES", "extra": 1}])
+    assert all(word in tokenizer.decode(splits.train[-1]["input_ids"]) for word in ("LATE", "RULES"))
+    assert report(splits).unused_columns == ["extra"]
+
+
+def test_rendered_text_gets_one_end_token(load, tokenizer):
+    assert texts(load([{"text": f"<s>a{END}\n"}], parse_special_tokens=True).train, tokenizer) == [f"<s>a{END}"]
 
 
 def test_a_tokenizer_without_bos_gets_none(load, tokenizer):
@@ -147,6 +164,10 @@ def test_long_tokens_lose_the_middle_of_their_prompt(load):
         ({"en": "a", "fr": "b"}, {"prompt_column": "eng"}, "no column 'eng', which --prompt_column names.*'en', 'fr'"),
         ({"en": "a", "output": "b"}, {"prompt_template": "{de}"}, "no column 'de', which --prompt_template names"),
         ({"en": "a", "output": "b"}, {"prompt_template": "{{ en }}"}, "single braces"),
+        ({"question": "a", "answer": "b"}, {"response_column": "question"}, "both in the prompt and the answer"),
+        ({"question": "a", "answer": "b"}, {"prompt_template": "{answer}", "response_column": "answer"}, "both in"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, {}, "--response_column chosen"),
+        ({"conversation": "a", "summary": "b"}, {}, "--prompt_column conversation --response_column summary"),
         ({"dialogue": "", "summary": "b"}, {}, r"no usable row: no dialogue \(line 1\)"),
         ({"dialogue": ["a"], "summary": "b"}, {}, "line 1: dialogue is a list"),
         ({"dialogue": "a", "summary": json.loads('"\\ud83d"')}, {}, "line 1: summary holds half of a character"),

@@ -96,6 +96,9 @@ SAVINGS = {
     "keyed.json": lambda p: json.dumps({"version": 1, "data": objects(p), "tags": ["a"]}),
     "known-key.json": lambda p: json.dumps({"conversations": objects(p)}, indent=0),
     "pandas.json": lambda p: pandas.DataFrame(objects(p)).to_json(),
+    "by-index.json": lambda p: pandas.DataFrame(objects(p)).to_json(orient="index"),
+    "lists.json": lambda p: json.dumps(pandas.DataFrame(objects(p)).to_dict("list")),
+    "tall-header.csv": lambda p: table([(a, "", b) for a, b in p], ("dialogue", "Notes\n(optional)", "summary")),
     "keys.jsonl": lambda p: jsonl(p).replace('"dialogue"', '"Dialogue "'),
     "numbers.jsonl": lambda p: jsonl(p).replace('"1.50"', "1.50"),
     "a.parquet": lambda p: written(lambda file: parquet.write_table(pa.Table.from_pylist(objects(p)), file)),
@@ -181,6 +184,24 @@ def test_one_column_needs_no_quotes():
     assert [row.cells["text"] for row in read("a.csv", 'text\na, b; c\n"d\ne"\n')] == ["a, b; c", "d\ne"]
 
 
+def test_prose_is_not_taken_for_a_header_or_for_json():
+    assert len(read("a.csv", "text\nOne\nWe support images, text, and audio\nThree, four, five\n")) == 3
+    assert len(read("a.txt", 'Send this:\n{"id": 1}\nDone.')) == 1
+
+
+def test_stray_quotes_between_tabs_are_text():
+    rows = [("one", '"Wait, he said.'), ("two", 'It is 5"'), ('"Hi," he said.', "Salut")]
+    assert pairs("a.tsv", "dialogue\tsummary\n" + "".join(f"{a}\t{b}\n" for a, b in rows)) == rows
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows():
+    book = openpyxl.Workbook()
+    for row in [["dialogue", "summary"], ["a", "1"], [None, "2"], ["b", "3"]]:
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    assert pairs("a.xlsx", written(book.save)) == [("a", "1"), ("a", "2"), ("b", "3")]
+
+
 def test_a_guessed_encoding_is_reported_with_its_line(load):
     assert "read as cp1252" in report(load("a.csv", table().encode("cp1252"))).remarks[0]
     assert "on line 2" in report(load("a.csv")).remarks[0]
@@ -191,7 +212,7 @@ def test_spreadsheet_values_are_read_as_shown():
     book.active.append(["dialogue", "summary"])
     formats = [
         (7, "000"),
-        (1.5, "0.00"),
+        (1.495, "0.00"),
         (0.1 + 0.2, "General"),
         (0.25, "0%"),
         (datetime.date(2024, 3, 1), "yyyy-mm-dd"),

@@ -44,12 +44,43 @@ def test_a_folder_is_split_by_its_files_names(load, answers, capsys):
     assert (answers(splits.train), answers(splits.evaluation)) == (["b", "a"], ["c"])
     assert report(splits).skipped == {"no completion": ["set/more.jsonl, line 2", "set/train-1.jsonl, line 2"]}
     said = capsys.readouterr().err
-    assert "not training on its split test" in said and "not read (notes.txt)" in said
+    assert (
+        "test (my_test.jsonl)" in said and "not training on its split test" in said and "not read (notes.txt)" in said
+    )
     assert answers(load("set", run_validation=True, test_split="test").evaluation) == ["d"]
     assert answers(load("set/m*.jsonl").train) == ["b", "d"]
     assert answers(load("set/more.jsonl", run_validation=True, eval_dataset="set").evaluation) == ["c"]
     with pytest.raises(InputError, match="has no split extra"):
         load("set", train_split="extra")
+
+
+@pytest.mark.parametrize(
+    ("names", "trained"),
+    [
+        ("wiki.train.txt wiki.valid.txt wiki.test.txt", 1),
+        ("trainset.csv devset.csv test-00000-of-00001.csv", 1),
+        ("billing.csv unit_test_writing.csv dev_tools.csv", 3),
+    ],
+)
+def test_which_names_are_splits(load, names, trained):
+    Path("set").mkdir()
+    for name in names.split():
+        Path("set", name).write_text("text\nSome words")
+    assert len(load("set").train) == trained
+
+
+@pytest.mark.parametrize("flag", ["train_split", "test_split", "dataset_config"])
+def test_a_flag_that_no_source_uses_is_refused(load, flag):
+    with pytest.raises(InputError, match=f"--{flag} x needs a source with"):
+        load(rows(1), **{flag: "x"})
+
+
+def test_typed_columns_are_read_as_their_owner_sees_them(load, answers):
+    frame = pandas.DataFrame({"prompt": list("abc"), "completion": [4, None, 5]})
+    assert answers(load(frame).train) == ["4", "5"]
+    assert answers(load(frame.assign(completion=[0.1, 2, 3]).astype({"completion": "float32"})).train)[0] == "0.1"
+    labelled = datasets.Dataset.from_dict({"prompt": ["a"], "completion": [1]})
+    assert answers(load(labelled.cast_column("completion", datasets.ClassLabel(names=["no", "yes"]))).train) == ["yes"]
 
 
 def test_a_folder_of_documents(load, tokenizer):

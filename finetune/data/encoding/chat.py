@@ -49,22 +49,31 @@ class ChatEncoder:
         return Encoded(samples, draft.notes) if self.limit.admits(samples) else None
 
     def _shortened(self, conversation: Conversation) -> Encoded:
-        """Whole exchanges go first, oldest first. Only then is the text of what prompts the last one cut."""
-        room, turns = self.limit.room_to_shorten(), conversation.turns
-        system = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
-        starts = [index for index in range(len(system) + 1, len(turns)) if turns[index].role == "user"]
-        shorter = [replace(conversation, turns=system + turns[start:]) for start in starts]
+        """The oldest turns go first. Only then is the text that prompts the last answer cut."""
+        room, shorter = self.limit.room_to_shorten(), _with_fewer_turns(conversation)
         first = bisect.bisect_left(shorter, True, key=lambda rest: bool(self._fitting(rest, last_only=True)))
         for rest in shorter[first:]:
             if encoded := self._fitting(rest):
                 return encoded._replace(shortened=_TURNS_DROPPED)
-        # A question that is spread over several user turns stays whole.
-        openings = [rest for start, rest in zip(starts, shorter, strict=True) if turns[start - 1].role != "user"]
-        last = openings[-1] if openings else conversation
+        last = shorter[-1] if shorter else conversation
         encoded = longest_fitting(lambda characters: self._fitting(last.capped(characters)), last.size, room)
-        return encoded._replace(
-            shortened=f"{_TURNS_DROPPED}, and the prompt shortened" if openings else PROMPT_SHORTENED
-        )
+        both = f"{_TURNS_DROPPED}, and the prompt shortened"
+        return encoded._replace(shortened=both if shorter else PROMPT_SHORTENED)
+
+
+def _with_fewer_turns(conversation: Conversation) -> list[Conversation]:
+    """Ever shorter: without whole exchanges, and then without the tool steps that follow the last question."""
+    turns = conversation.turns
+    system = len(list(itertools.takewhile(lambda turn: turn.role == "system", turns)))
+
+    def openings(role: str, first: int) -> list[int]:
+        return [at for at in range(first, len(turns)) if turns[at].role == role != turns[at - 1].role]
+
+    questions = openings("user", system + 1)
+    last = questions[-1] if questions else system
+    steps = openings("assistant", last + 1)
+    kept = [turns[start:] for start in questions] + [turns[last : steps[0]] + turns[start:] for start in steps[1:]]
+    return [replace(conversation, turns=turns[:system] + rest) for rest in kept]
 
 
 def _samples(tokenized: list[list[list[int]]]) -> list[Sample]:

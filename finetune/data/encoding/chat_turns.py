@@ -47,7 +47,7 @@ class TurnRenderer:
         def drafted(turns: list[Turn]) -> Draft:
             trained = [index for index, turn in enumerate(turns) if turn.trained][-1 if last_only else 0 :]
             exchanges = [self._exchange(turns[: index + 1], tools) for index in trained]
-            notes = list(_omissions(turns, tools, exchanges[-1].text))
+            notes = [*_omissions(turns, exchanges[-1].text), *self._omitted_tools(turns, tools)]
             for index, (text, start) in zip(trained, exchanges, strict=True):
                 notes += _changes_to_answer(turns[index], text[start:])
             notes += [SPELLS_A_TOKEN] * self.tokenizing.has_escapes([exchange.text for exchange in exchanges])
@@ -73,6 +73,14 @@ class TurnRenderer:
     def _render(self, turns: list[Turn], tools: list[dict[str, Any]], asking: bool = False) -> str:
         return self.template.render([turn.message for turn in turns], tools, asking)
 
+    def _omitted_tools(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Iterator[str]:
+        """A function's name may stand in the text anyway, so the calls are rendered under one that cannot."""
+        calls = sum(len(turn.message.get("tool_calls", ())) for turn in turns)
+        if calls and self._render(list(map(_with_probed_calls, turns)), tools).count(PROBE) < calls:
+            raise Malformed("the chat template does not write tool calls", _OTHER_TEMPLATE)
+        if tools and self._render(turns, tools) == self._render(turns, []):
+            yield _LEFT_OUT.format("tools")
+
     def _exchange(self, turns: list[Turn], tools: list[dict[str, Any]]) -> _Exchange:
         """The last turn's answer, after its prompt."""
         prompt, whole = self._render(turns[:-1], tools, asking=True), self._render(turns, tools)
@@ -91,6 +99,11 @@ class TurnRenderer:
         answer = answer.rstrip()
         ends_otherwise = answer.endswith(tuple(self.tokenizing.special))  # as after a tool call
         return answer if ends_otherwise else answer + str(self.tokenizing.tokenizer.eos_token)
+
+
+def _with_probed_calls(turn: Turn) -> Turn:
+    calls = [{**call, "function": {**call["function"], "name": PROBE}} for call in turn.message.get("tool_calls", ())]
+    return turn._replace(message={**turn.message, "tool_calls": calls}) if calls else turn
 
 
 def _rearrangements(turns: list[Turn]) -> Iterator[tuple[list[Turn], tuple[str, ...]]]:
@@ -129,25 +142,19 @@ def _shared_samples(exchanges: list[_Exchange]) -> list[list[str]]:
 
 
 def _changes_to_answer(turn: Turn, answer: str) -> Iterator[str]:
-    calls = turn.message.get("tool_calls", ())
-    if not all(call["function"]["name"] in answer for call in calls):
-        raise Malformed("the chat template does not write tool calls", _OTHER_TEMPLATE)
     if not _holds(answer, turn.message.get("reasoning_content", "")):
         yield _LEFT_OUT.format("reasoning")
     if turn.content in answer:
         return
     if _holds(answer, turn.content):
         yield _RESPACED
-    elif calls:
+    elif "tool_calls" in turn.message:
         yield _LEFT_OUT.format("text beside a tool call")
     else:
         raise Malformed("the chat template leaves out part of an answer", _OTHER_TEMPLATE)
 
 
-def _omissions(turns: list[Turn], tools: list[dict[str, Any]], text: str) -> Iterator[str]:
-    functions = [tool.get("function", tool) for tool in tools]
-    if not all(str(function.get("name", "")) in text for function in functions if isinstance(function, dict)):
-        yield _LEFT_OUT.format("tools")
+def _omissions(turns: list[Turn], text: str) -> Iterator[str]:
     for turn in turns:
         if turn.role in ("system", "user") and not _holds(text, turn.content.strip()):
             yield _LEFT_OUT.format(f"a {turn.role} turn")

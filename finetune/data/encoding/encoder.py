@@ -14,8 +14,8 @@ from finetune.data.encoding.encoded import Encoded, Limit
 from finetune.data.encoding.plain import PlainEncoder
 from finetune.data.encoding.tokenizing import Tokenizing
 from finetune.data.formats.examples import Conversation, Document, Example, Pair, Tokenized, Turn
-from finetune.data.formats.messages import MessagesFormat, tools_of, turns_of
-from finetune.data.formats.pairs import PairFormat
+from finetune.data.formats.messages import MessagesFormat
+from finetune.data.formats.pairs import PairFormat, first_of
 from finetune.data.formats.recognition import SYSTEM_COLUMNS, Format
 from finetune.data.prompt_format import PromptFormat, as_chat_template
 from finetune.data.reading.rows import RowProblem, column_key
@@ -88,10 +88,11 @@ class Encoder:
 
 def _asked(saved: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> Pair | Conversation:
     cells = {column_key(name): cell for name, cell in given.items()} if isinstance(given, Mapping) else {}
+    system = first_of(SYSTEM_COLUMNS, cells)
     if "messages" in cells or not isinstance(given, str | Mapping):
         if not saved.is_chat:
             raise InputError("This model was not trained on conversations. Give the prompt as text.")
-        return Conversation(turns_of(cells.get("messages", given), "messages"), tools_of(cells.get("tools")))
+        return MessagesFormat("messages", system, "tools").asking(cells or {"messages": given})
     if not saved.prompts:
         if not isinstance(given, str):
             raise InputError("This model was not trained on columns. Give the prompt as text.")
@@ -100,6 +101,6 @@ def _asked(saved: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) 
     columns = set(saved.prompts[-1][1::2])
     if isinstance(given, str) and len(columns) > 1:
         raise InputError(f"The prompt has the columns {', '.join(sorted(columns))}. Give a dict of them.")
-    asking = PairFormat(saved.name, saved.prompts, "", SYSTEM_COLUMNS[0], saved.is_chat)
+    asking = PairFormat(saved.name, saved.prompts, "", system, saved.is_chat)
     pair = asking.asking({columns.pop(): given} if isinstance(given, str) else cells)
     return pair.as_conversation() if saved.is_chat else pair

@@ -32,12 +32,13 @@ class PlainEncoder:
 
     def pairs(self, pairs: Sequence[Pair]) -> list[Encoded | RowProblem]:
         """BOS and the prompt, which carry no loss, then the answer and EOS, which do. The two are tokenized apart."""
-        answers = map(self.tokenizing.ended, self.tokenizing.plain([pair.answer for pair in pairs]))
+        texts = [self.tokenizing.without_space_after_end(pair.answer) for pair in pairs]
+        answers = map(self.tokenizing.ended, self.tokenizing.plain(texts))
         return [attempt(self._pair, parts) for parts in zip(pairs, self.prompts(pairs), answers, strict=True)]
 
     def documents(self, documents: Sequence[Document]) -> list[Encoded | RowProblem]:
         tokenizing = self.tokenizing
-        texts = [tokenizing.without_start(document.text) for document in documents]
+        texts = [tokenizing.without_start(tokenizing.without_space_after_end(document.text)) for document in documents]
         return [
             self._in_pieces(tokenizing.start + tokenizing.ended(tokens), (SPELLS_A_TOKEN,) * spelled)
             if tokens

@@ -49,6 +49,10 @@ class Tokenizing:
         """A text that spells out the BOS still gets exactly one."""
         return text.removeprefix(self._start_spelling)
 
+    def without_space_after_end(self, text: str) -> str:
+        """Rendered text tends to have a line break after its EOS, which would earn it a second."""
+        return text.rstrip() if self._parses and text.rstrip().endswith(str(self.tokenizer.eos_token)) else text
+
     def ended(self, tokens: list[int]) -> list[int]:
         return tokens if self._parses and tokens[-1:] == [self.end] else [*tokens, self.end]
 

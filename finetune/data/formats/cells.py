@@ -4,6 +4,7 @@ import ast
 import datetime
 import decimal
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from finetune.data.reading.limits import NESTED_TOO_DEEPLY, NESTING, RECORD_CHAR
 from finetune.data.reading.rows import Malformed
 
 _LONGEST_PYTHON_LITERAL = 2**20
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
 
 def text_of(cell: Any, name: str) -> str:
@@ -59,9 +61,11 @@ def _parsed(text: str, name: str) -> Any:
     except RecursionError:
         raise Malformed(NESTED_TOO_DEEPLY, "Remove it.") from None
     except ValueError as error:
-        try:  # pandas writes a list to CSV as Python spells it
+        # pandas writes a list to CSV as Python spells it, and numpy leaves the commas out.
+        literal = _STRING_OR_GAP.sub(lambda match: match[1] or "}, {", text.strip()[:_LONGEST_PYTHON_LITERAL])
+        try:
             with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(text.strip() if len(text) <= _LONGEST_PYTHON_LITERAL else "")
+                return ast.literal_eval(literal)
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             raise Malformed(f"{name} is text, and not valid JSON", f"Correct it ({error}).") from error
 

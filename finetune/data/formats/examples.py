@@ -42,6 +42,7 @@ class Pair:
 class Turn(NamedTuple):
     message: dict[str, Any]  # as chat templates take it
     trained: bool
+    unread_keys: tuple[str, ...] = ()
 
     @property
     def role(self) -> str:
@@ -52,7 +53,7 @@ class Turn(NamedTuple):
         return self.message["content"]  # type: ignore[no-any-return]
 
     def saying(self, content: str) -> "Turn":
-        return Turn({**self.message, "content": content}, self.trained)
+        return self._replace(message={**self.message, "content": content})
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from finetune.data.formats.cells import data_of, text_of
 from finetune.data.formats.examples import Conversation, Turn
+from finetune.data.formats.pairs import first_of
 from finetune.data.reading.limits import MESSAGES
 from finetune.data.reading.rows import Malformed, Unusable, column_key
 
@@ -17,8 +18,11 @@ _ROLE_NAMES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
 }
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
-_CONTENT_KEYS = ("content", "value", "text")
+_CONTENT_KEYS = ("content", "value", "text", "message")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KNOWN_KEYS = {"role", "from", "id", "name", "weight", "tool_calls", "function_call", "tool_call_id"}
+_KNOWN_KEYS |= {*_CONTENT_KEYS, *_REASONING_KEYS}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -38,23 +42,30 @@ class MessagesFormat:
         return {self.column, self.system, self.tools, self.history or self.column}
 
     def example(self, cells: Mapping[str, Any]) -> Conversation:
-        earlier = turns_of(cells.get(self.history), self.history) if self.history else []
-        turns = [Turn(turn.message, False) for turn in earlier] + turns_of(cells.get(self.column), self.column)
-        system = text_of(cells.get(self.system), self.system)
-        if system.strip() and not (turns[0].role == "system" and turns[0].content == system):
-            turns.insert(0, Turn({"role": "system", "content": system}, False))
-        notes = []
+        asked = self.asking(cells)
+        turns, notes = asked.turns, list(asked.notes)
         if turns[0].trained:
             notes.append("that opens with an assistant turn, which has no prompt and gets no loss")
-            turns[0] = Turn(turns[0].message, False)
+            turns[0] = turns[0]._replace(trained=False)
         while turns and not turns[-1].trained:
             turns.pop()
         if not turns:
             raise Unusable("no assistant turn to learn")
-        return Conversation(turns, tools_of(cells.get(self.tools)), tuple(notes))
+        return Conversation(turns, asked.tools, tuple(notes))
+
+    def asking(self, cells: Mapping[str, Any]) -> Conversation:
+        """All of the row's turns, whoever speaks last."""
+        earlier = _turns(cells.get(self.history), self.history) if self.history else []
+        turns = [turn._replace(trained=False) for turn in earlier] + _turns(cells.get(self.column), self.column)
+        system = text_of(cells.get(self.system), self.system)
+        if system.strip() and not (turns[0].role == "system" and turns[0].content == system):
+            turns.insert(0, Turn({"role": "system", "content": system}, False))
+        unread = dict.fromkeys(key for turn in turns for key in turn.unread_keys)
+        notes = tuple(f"with the key {key[:40]!r} in a message, which is not read" for key in unread)
+        return Conversation(turns, _tools(cells.get(self.tools)), notes)
 
 
-def turns_of(cell: Any, column: str) -> list[Turn]:
+def _turns(cell: Any, column: str) -> list[Turn]:
     messages = data_of(cell, column)
     if not isinstance(messages, list | None):
         raise Malformed(f"{column} is not a list", 'Write it as [{"role": "user", "content": "..."}, ...].')
@@ -92,7 +103,8 @@ def _turn(given: Any) -> Turn:
     weight = fields.get("weight", 1)
     if role == "assistant" and weight not in (0, 1, "0", "1"):
         raise Malformed("a weight is neither 0 nor 1", "Give 0 to leave a turn out of the loss, and else 1.")
-    return Turn(message, role == "assistant" and weight in (1, "1"))
+    unread = tuple(key for key, value in fields.items() if key not in _KNOWN_KEYS and value not in ("", [], {}))
+    return Turn(message, role == "assistant" and weight in (1, "1"), unread)
 
 
 def _content(content: Any, role: str) -> str:
@@ -117,7 +129,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise Malformed("a tool call names no function", 'Write it as {"function": {"name": ..., "arguments": ...}}.')
-    arguments = data_of(function.get("arguments", function.get("parameters")), "a tool call's arguments")
+    arguments = data_of(function.get(first_of(_ARGUMENT_KEYS, function)), "a tool call's arguments")
     if not isinstance(arguments, dict | None):
         raise Malformed("a tool call's arguments are not an object", 'Write them as {"name": value}.')
     identity = {"id": text_of(call["id"], "id")} if call.get("id") else {}
@@ -125,7 +137,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return {**identity, "type": "function", "function": named}
 
 
-def tools_of(cell: Any) -> list[dict[str, Any]]:
+def _tools(cell: Any) -> list[dict[str, Any]]:
     given = data_of(cell, "tools") or []
     tools = [data_of(tool, "tools") for tool in (given if isinstance(given, list) else [given])]
     if not all(isinstance(tool, dict) for tool in tools):

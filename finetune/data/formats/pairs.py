@@ -63,21 +63,22 @@ class KnownPair(NamedTuple):
 VERBATIM = KnownPair(
     "prompt/completion", ("prompt", "input"), ("completion", "response", "output", "answer"), ("{ask}",), ("{ask}",)
 )
-KNOWN_PAIRS = (
-    KnownPair(
-        "alpaca",
-        asks=("instruction",),
-        answers=("output", "response", "completion", "answer"),
-        extras=("input", "context"),
-        plain=(
-            "Below is an instruction that describes a task, paired with an input that provides further context. "
-            "Write a response that appropriately completes the request.\n\n"
-            "### Instruction:\n{ask}\n\n### Input:\n{extra}\n\n### Response:",
-            "Below is an instruction that describes a task. "
-            "Write a response that appropriately completes the request.\n\n### Instruction:\n{ask}\n\n### Response:",
-        ),
-        chat=("{ask}\n\n{extra}", "{ask}"),
+ALPACA = KnownPair(
+    "alpaca",
+    asks=("instruction",),
+    answers=("output", "response", "completion", "answer", "target"),
+    extras=("input", "context"),
+    plain=(
+        "Below is an instruction that describes a task, paired with an input that provides further context. "
+        "Write a response that appropriately completes the request.\n\n"
+        "### Instruction:\n{ask}\n\n### Input:\n{extra}\n\n### Response:",
+        "Below is an instruction that describes a task. "
+        "Write a response that appropriately completes the request.\n\n### Instruction:\n{ask}\n\n### Response:",
     ),
+    chat=("{ask}\n\n{extra}", "{ask}"),
+)
+KNOWN_PAIRS = (
+    ALPACA,
     KnownPair(
         "dialogue/summary",
         asks=("dialogue", "dialog"),

@@ -1,12 +1,13 @@
 """Telling a table's format from its columns and the flags."""
 
+import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from finetune.config.data_settings import FormatSettings
 from finetune.data.formats.messages import MessagesFormat
-from finetune.data.formats.pairs import KNOWN_PAIRS, VERBATIM, PairFormat, first_of, users_prompt
+from finetune.data.formats.pairs import ALPACA, KNOWN_PAIRS, VERBATIM, PairFormat, first_of, users_prompt
 from finetune.data.formats.sequences import TextFormat, TokensFormat
 from finetune.data.reading.rows import column_key
 from finetune.errors import InputError
@@ -16,6 +17,8 @@ Format = PairFormat | MessagesFormat | TextFormat | TokensFormat
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _TOOLS_COLUMNS = ("tools", "functions")
 _MESSAGES_COLUMNS = ("messages", "conversations", "conversation")
+_NEVER_SUGGESTED = ("", "id", "index", "rejected")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["']role["']\s*:\s*["']assistant["']""", re.DOTALL)
 _ASKS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.asks))
 _ANSWERS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.answers))
 
@@ -42,14 +45,28 @@ class Recogniser:
         if found is None:
             raise InputError(self._advice(table, columns))
         if isinstance(found, PairFormat):
-            ask = found.prompts[-1][1]
-            answer = next((row[found.answer] for row in rows if row.get(found.answer) is not None), None)
-            if isinstance(answer, list) and answer and isinstance(answer[0], dict) and "role" in answer[0]:
-                return MessagesFormat(found.answer, found.system, first_of(_TOOLS_COLUMNS, columns), history=ask)
+            if found.answer in found.prompts[0][1::2]:
+                raise InputError(
+                    f"{table}: {found.answer} would be both in the prompt and the answer. "
+                    "Give two different columns as --prompt_column and --response_column, and in a template, leave "
+                    "the answer out."
+                )
+            if _holds_messages(_first_cell(rows, found.answer)):
+                tools = first_of(_TOOLS_COLUMNS, columns)
+                return MessagesFormat(found.answer, found.system, tools, history=found.prompts[-1][1])
+        if isinstance(found, MessagesFormat) and not self._flags:
+            first = _first_cell(rows, found.column)
+            if isinstance(first, str) and not first.lstrip().startswith("["):
+                raise InputError(self._advice(table, columns))
         # Learning all of a text, and none of its label, is seldom what is meant.
         if isinstance(found, TextFormat) and not self._flags and {*_ANSWERS, "label", "labels"} & set(columns):
             raise InputError(f"{self._advice(table, columns)} To learn all of the text instead: --text_column text.")
         return found
+
+    def widened(self, found: Format, before: Collection[str], columns: Collection[str]) -> Format:
+        """The same format with the optional columns that only later rows have."""
+        wider = self._format(columns)
+        return wider if wider and wider.name == found.name and found.columns & set(before) <= wider.columns else found
 
     def _format(self, columns: Collection[str]) -> Format | None:
         flags, system = self._flags, first_of(SYSTEM_COLUMNS, columns)
@@ -75,9 +92,15 @@ class Recogniser:
             answer = answer or first_of(_ANSWERS, set(columns) - set(slots))
             found = {*slots, answer} <= set(columns)
             return PairFormat("your template", (self._prompt,), answer, system, self._is_chat) if found else None
-        # With a column of the user's choice, a known format's instruction may not fit, so none is added.
-        fallback = VERBATIM._replace(asks=(ask,) if ask else _ASKS, answers=(answer,) if answer else _ANSWERS)
-        for known in (*KNOWN_PAIRS, *([fallback] if self._flags else [])):
+        # With a column of the user's choice, a known format's instruction may not fit. Alpaca's fits any answer.
+        candidates = [] if ask and answer else list(KNOWN_PAIRS)
+        if answer and not ask:
+            candidates.append(ALPACA._replace(answers=(answer,)))
+        if ask or answer:
+            candidates.append(
+                VERBATIM._replace(asks=(ask,) if ask else _ASKS, answers=(answer,) if answer else _ANSWERS)
+            )
+        for known in candidates:
             asked, answered = ask or first_of(known.asks, columns), answer or first_of(known.answers, columns)
             if asked in known.asks and answered in known.answers and {asked, answered} <= set(columns):
                 prompts = known.prompts(asked, set(columns) - {answered}, self._is_chat)
@@ -90,10 +113,21 @@ class Recogniser:
         wanted |= dict.fromkeys(self._prompt[1::2] if self._prompt else (), "--prompt_template")
         if missing := [column for column in wanted if column not in columns]:
             return f"{table} has no column {missing[0]!r}, which {wanted[missing[0]]} names. Its columns are: {listed}."
-        named = [shlex.quote(column[:40]) for column in columns if column not in ("", "id", "index")] or ["COLUMN"]
+        named = [shlex.quote(column[:40]) for column in columns if column not in _NEVER_SUGGESTED] or ["COLUMN"]
         flags = f"--prompt_column {named[0]} --response_column {named[-1]}" if len(named) > 1 else ""
         return (
             f"{table} has no columns of a known format. Its columns are: {listed}. Say what to learn from, as in "
             + (f"{flags}; --prompt_template joins several columns." if flags else f"--text_column {named[0]}.")
             + " For conversations there is --messages_column."
         )
+
+
+def _first_cell(rows: Sequence[Mapping[str, Any]], column: str) -> Any:
+    cells = (row.get(column) for row in rows)
+    return next((cell for cell in cells if cell is not None and (not isinstance(cell, str) or cell.strip())), None)
+
+
+def _holds_messages(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(_MESSAGES_AS_TEXT.match(cell))
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict) and "role" in cell[0]

@@ -13,7 +13,6 @@ from finetune.data.reading.limits import check_expansion
 from finetune.data.reading.rows import Malformed, Reading, Row, column_key, keyed_row
 
 _ROWS_AT_ONCE = 256
-_MEDIA = ("Image", "Audio", "Video", "Pdf")
 
 
 def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
@@ -38,23 +37,38 @@ def read_arrow(path: Path, reading: Reading) -> Iterator[Row]:
 
 
 def read_dataset(dataset: Any, reading: Reading) -> Iterator[Row]:
-    """A `datasets.Dataset`. Images and sound are left undecoded."""
-    media = [name for name, feature in dataset.features.items() if type(feature).__name__ in _MEDIA]
-    dataset = dataset.remove_columns(media) if media else dataset
-    batches = (dataset if dataset.format["type"] == "custom" else dataset.with_format(None)).iter(_ROWS_AT_ONCE)
-    return read_mappings((_without_nulls(row) for columns in batches for row in transposed(columns)), reading)
+    """A `datasets.Dataset`, through its Arrow tables, in which images stay undecoded."""
+    names = {
+        column_key(column): feature.names
+        for column, feature in dataset.features.items()
+        if type(feature).__name__ == "ClassLabel"
+    }
+    tables = dataset.with_format("arrow").iter(_ROWS_AT_ONCE)
+    for place, cells in _batch_rows((batch for table in tables for batch in table.to_batches()), reading):
+        if isinstance(cells, dict):
+            for column, classes in names.items():  # -1 stands for no label
+                cells[column] = classes[cells[column]] if cells[column] in range(len(classes)) else None
+        yield Row(place, cells)
 
 
 def read_frame(frame: Any, reading: Reading) -> Iterator[Row]:
-    import pandas
+    columns = [_frame_cells(column) for _, column in frame.items()]
+    for number, cells in enumerate(zip(*columns, strict=True), 1):
+        yield keyed_row(f"row {number}", list(zip(frame.columns, cells, strict=True)), reading)
 
-    def plain(cell: Any) -> Any:
-        if isinstance(cell, np.ndarray):  # a list that came through Arrow
-            return _without_nulls(cell)
-        return None if cell is pandas.NA or cell is pandas.NaT else cell
 
-    for number, cells in enumerate(frame.itertuples(index=False, name=None), 1):
-        yield keyed_row(f"row {number}", list(zip(frame.columns, map(plain, cells), strict=True)), reading)
+def _frame_cells(column: Any) -> Iterator[Any]:
+    missing = column.isna().to_numpy()
+    is_float = column.dtype.kind == "f"
+    # One missing value makes pandas hold a column of whole numbers as floats.
+    was_whole = is_float and missing.any() and (column.dropna() % 1 == 0).all()
+    for cell, is_missing in zip(column.to_numpy() if is_float else column, missing, strict=True):
+        if is_missing:
+            yield None
+        elif is_float:
+            yield int(cell) if was_whole else float(str(cell))  # the digits of its own precision
+        else:
+            yield without_nulls(cell) if isinstance(cell, np.ndarray) else cell  # a list that came through Arrow
 
 
 def read_mappings(rows: Iterable[Any], reading: Reading) -> Iterator[Row]:
@@ -91,17 +105,29 @@ def _batch_rows(batches: Iterable[pa.RecordBatch], reading: Reading) -> Iterator
 
 def _cells(column: pa.Array) -> list[Any]:
     cells: list[Any] = column.to_pylist()
-    if isinstance(column.type, pa.JsonType):
-        return [cell and json.loads(cell) for cell in cells]
-    return _without_nulls(cells) if pa.types.is_nested(column.type) else cells
+    if pa.types.is_float32(column.type):
+        return [cell and float(str(np.float32(cell))) for cell in cells]
+    if "json" in str(column.type):
+        return [_with_json_decoded(cell, column.type) for cell in cells]
+    return without_nulls(cells) if pa.types.is_nested(column.type) else cells
 
 
-def _without_nulls(value: Any, top: bool = True) -> Any:
+def _with_json_decoded(value: Any, kind: pa.DataType) -> Any:
+    if value is not None and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _with_json_decoded(item, kind[key].type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_decoded(item, kind.value_type) for item in value]
+    return value
+
+
+def without_nulls(value: Any) -> Any:
     """Arrow gives every object in a column the keys of all, so one tool call would get another's arguments."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _without_nulls(item, False) for key, item in value.items() if top or item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and not (value and isinstance(value[0], int)):
-        return [_without_nulls(item, False) for item in value]
+        return [without_nulls(item) for item in value]
     return value

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from finetune.data.reading.rows import Reading, Row
 from finetune.errors import InputError
 
 _SEPARATORS = ",;\t|"
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _NO_SEPARATOR = "\uffff"
 
 
@@ -25,30 +27,52 @@ def read_csv(file: TextFile, reading: Reading) -> Iterator[Row]:
     line = lines[header.number - 1]
     # A space before a quote marks a file that was typed as `a, "b"`; elsewhere a leading space is data.
     spaced = 0 < line.count(separator) == line.count(f"{separator} ") and not line.startswith(" ")
-    body = _records(file, header.number, separator if separator in line else _NO_SEPARATOR, spaced)
+    if separator == "\t" and _is_a_row_a_line(file, header.number, line.count("\t")):
+        body = _tabbed_records(file, header.number, reading)
+    else:
+        body = _records(file, header.number, separator if separator in line else _NO_SEPARATOR, spaced)
     remedy = f"Put double quotes around a cell that holds {separator!r}."
     yield from grid_rows(str(file.path), header, body, reading, remedy)
 
 
 def header_and_separator(lines: list[str], reading: Reading) -> tuple[Header, str]:
-    headers = {mark: find_header((_cells(line, mark) for line in lines), reading) for mark in _SEPARATORS}
+    headers = {
+        mark: find_header((_cells(lines[index:], mark) for index in range(len(lines))), reading) for mark in _SEPARATORS
+    }
     separator = max(headers, key=lambda mark: headers[mark][:-1])
     return headers[separator], separator
 
 
-def _cells(line: str, separator: str) -> list[str]:
+def _cells(lines: list[str], separator: str) -> list[str]:
+    """Of the row that starts on the first line."""
     try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])
     except csv.Error:
         return []
 
 
+def _is_a_row_a_line(file: TextFile, header_line: int, tabs: int) -> bool:
+    lines = itertools.islice(file.lines(), header_line, None)
+    return all(line.count("\t") == tabs for line in lines if line.strip())
+
+
+def _tabbed_records(file: TextFile, header_line: int, reading: Reading) -> Iterator[tuple[str, list[str]]]:
+    """Many programs write tab-separated cells as they are, so a quote that does not enclose its cell is text."""
+    has_remarked = False
+    for number, line in itertools.islice(enumerate(file.lines(), 1), header_line, None):
+        cells = line.rstrip("\r\n").split("\t")
+        if not has_remarked and any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells):
+            reading.remark(f"{file.path}: each line is a row, so quotes such as the one on line {number} are text.")
+            has_remarked = True
+        yield f"line {number}", [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
+
+
 def _records(file: TextFile, header_line: int, separator: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
-    line, size = header_line + 1, 0
+    line, size = header_line, 0
 
     def counted_lines() -> Iterator[str]:
         nonlocal size
-        for text in itertools.islice(file.lines(), header_line, None):
+        for text in itertools.islice(file.lines(), header_line - 1, None):
             size += len(text)
             if size > RECORD_CHARACTERS:
                 raise record_too_long(file.path, line)
@@ -58,8 +82,9 @@ def _records(file: TextFile, header_line: int, separator: str, spaced: bool) -> 
     try:
         with _long_cells_allowed():
             for cells in reader:
-                yield f"line {line}", cells
-                line, size = header_line + reader.line_num + 1, 0
+                if line > header_line:
+                    yield f"line {line}", cells
+                line, size = header_line + reader.line_num, 0
     except csv.Error as error:
         # Where the next row starts is unknown, so this one cannot be skipped.
         raise InputError(

@@ -52,7 +52,8 @@ def _text_rows(file: TextFile, kind: str, reading: Reading) -> Iterator[Row]:
     if kind == "text" and ".md" not in file.path.suffixes:
         # Excel's "Unicode text" is a table, whose name ends in .txt.
         header = header_and_separator(lines[:1], reading)[0]
-        kind = "json" if is_json_lines(lines) else "csv" if header.is_known and header.width > 1 else kind
+        is_json = "".join(lines).lstrip().startswith("{") and is_json_lines(lines)
+        kind = "json" if is_json else "csv" if header.is_known and header.width > 1 else kind
     return {"csv": read_csv, "json": read_json, "text": _read_document}[kind](file, reading)
 
 

@@ -30,7 +30,7 @@ def find_header(rows: Iterable[Sequence[Any]], reading: Reading) -> Header:
         names = _names(cells)
         width, used = sum(map(bool, names)), reading.used_columns(names)
         # One known name below a row as wide is a cell that happens to say "text".
-        is_known = len(used) > 1 or (bool(used) and (widest == 1 or width > widest))
+        is_known = len(used) > 1 or (bool(used) and not best.is_known and (widest == 1 or width > widest))
         if width:
             best = max(best, Header(is_known, width > 1, -index, width, names))
         widest = max(widest, width)

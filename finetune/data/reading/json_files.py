@@ -73,14 +73,25 @@ def _array_rows(stream: JsonStream, reading: Reading) -> Iterator[Row]:
 
 
 def _object_rows(stream: JsonStream, reading: Reading) -> Iterator[Row]:
-    """One row; or all of them, where the object holds columns as pandas writes them by default."""
     place, value = f"line {stream.line}", stream.value()
-    columns = list(value.values()) if isinstance(value, dict) else []
-    if columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
-        for number, index in enumerate(columns[0], 1):
-            yield keyed_row(f"row {number}", [(name, column[index]) for name, column in value.items()], reading)
-    else:
+    rows = _whole_table(value, reading) if isinstance(value, dict) and value else None
+    if rows is None:
         yield _row(place, value, reading)
+    for number, row in enumerate(rows or (), 1):
+        yield _row(f"row {number}", row, reading)
+
+
+def _whole_table(value: dict[str, Any], reading: Reading) -> list[Any] | None:
+    """The rows of an object that holds them all: by column or by index, as pandas and `to_dict` write them."""
+    members = list(value.values())
+    if all(isinstance(member, dict) and member.keys() == members[0].keys() for member in members):
+        if reading.used_columns(set(map(column_key, members[0]))):
+            return members
+        return [{name: column[index] for name, column in value.items()} for index in members[0]]
+    is_columns = all(isinstance(member, list) and len(member) == len(members[0]) for member in members)
+    if is_columns and any(member and isinstance(member[0], str) for member in members):
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*members, strict=True)]
+    return None
 
 
 def _key_of_rows(file: TextFile, reading: Reading) -> str | None:
@@ -100,6 +111,9 @@ def _key_of_rows(file: TextFile, reading: Reading) -> str | None:
         raise InputError(
             f"{file.path} holds several arrays of rows ({', '.join(keys)}). Save each in a file of its own."
         )
+    if keys and len(firsts) > 1:
+        others = ", ".join(repr(key[:40]) for key in itertools.islice((key for key in firsts if key != keys[0]), 10))
+        reading.remark(f"{file.path}: the rows are those under {keys[0]!r}. Not read: {others}.")
     return next(iter(keys), None)
 
 

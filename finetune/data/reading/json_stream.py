@@ -105,7 +105,7 @@ class JsonStream:
     def _read_more(self) -> bool:
         unread = len(self._text) - self._at
         if unread > RECORD_CHARACTERS:
-            raise record_too_long(self._path, self.line)
+            raise record_too_long(self._path, self.line, "Split it. From pandas, use to_json(orient='records').")
         if more := self._file.read(min(max(unread, _READ_AT_ONCE), RECORD_CHARACTERS + 1 - unread)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -14,8 +14,10 @@ RECORD_TOO_LONG = f"the record has more than {RECORD_CHARACTERS:,} characters"
 NESTED_TOO_DEEPLY = f"the record is nested too deeply, more than {NESTING} levels"
 
 
-def record_too_long(path: Path, line: int) -> InputError:
-    return InputError(f"{path}, line {line}: {RECORD_TOO_LONG}. Split it, or close the quote that is left open.")
+def record_too_long(
+    path: Path, line: int, remedy: str = "Split it, or close the quote that is left open."
+) -> InputError:
+    return InputError(f"{path}, line {line}: {RECORD_TOO_LONG}. {remedy}")
 
 
 def check_expansion(path: Path, unpacked_bytes: int, packed_bytes: int | None = None) -> None:

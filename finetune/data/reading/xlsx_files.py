@@ -1,6 +1,7 @@
 """Reading a workbook's sheet."""
 
 import datetime
+import decimal
 import itertools
 import re
 import warnings
@@ -15,6 +16,7 @@ from finetune.data.reading.rows import Reading, Row
 from finetune.errors import InputError
 
 _LAST_ROW = 2**20
+_MERGE = re.compile(rb'mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 
 
 def read_xlsx(path: Path, reading: Reading) -> Iterator[Row]:
@@ -37,7 +39,7 @@ def read_xlsx(path: Path, reading: Reading) -> Iterator[Row]:
         header = headers[title]
         if header.number > 1:
             reading.remark(f"{path}: the header is in row {header.number}; anything above it is left out.")
-        numbered = itertools.islice(enumerate(_values(sheets[title]), 1), header.number, None)
+        numbered = itertools.islice(_with_merged_cells(sheets[title]), header.number, None)
         # A note beside the table is no sign of damage here, as it is in a CSV file.
         body = ((f"row {number}", cells[: len(header.names)]) for number, cells in numbered)
         yield from grid_rows(str(path), header, body, reading, "")
@@ -60,6 +62,30 @@ def _values(sheet: Any) -> Iterator[list[Any]]:
         yield [_shown(cell) for cell in cells]
 
 
+def _with_merged_cells(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+    """The numbered rows. A cell that is merged over several rows belongs to each."""
+    from openpyxl.utils import range_boundaries
+
+    # The streaming reader does not report merges, which stand after the cells.
+    references, text = set(), b""
+    with sheet._get_source() as source:
+        while block := source.read(2**20):
+            text = text[-100:] + block
+            references.update(_MERGE.findall(text))
+    last_rows: dict[int, dict[int, int]] = {}
+    for column, first, _, last in (range_boundaries(reference.decode()) for reference in references):
+        last_rows.setdefault(first, {})[column - 1] = last
+    carried: dict[int, tuple[int, Any]] = {}
+    for number, cells in enumerate(_values(sheet), 1):
+        carried = {column: merge for column, merge in carried.items() if merge[0] >= number}
+        for column, (_, value) in carried.items() if any(cell is not None for cell in cells) else ():
+            cells += [None] * (column + 1 - len(cells))
+            cells[column] = value
+        starting = last_rows.get(number, {}).items()
+        carried |= {column: (last, cells[column]) for column, last in starting if column < len(cells)}
+        yield number, cells
+
+
 def _shown(cell: Any) -> Any:
     """What the spreadsheet shows, for the plainest number formats. An error such as #N/A is no value."""
     value = cell.value
@@ -72,6 +98,7 @@ def _shown(cell: Any) -> Any:
     if type(value) not in (int, float):
         return value
     if digits := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
-        width = len(digits[0]) - len(digits[3])
-        return f"{value * (100 if digits[3] else 1):0{width}.{len(digits[2] or '')}f}{digits[3]}"
+        width, exact = len(digits[0]) - len(digits[3]), decimal.Decimal(f"{value:.15g}") * (100 if digits[3] else 1)
+        with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
+            return f"{exact:0{width}.{len(digits[2] or '')}f}{digits[3]}"
     return f"{value:.15g}" if isinstance(value, float) else value
