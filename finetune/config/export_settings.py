@@ -26,9 +26,7 @@ class ExportSettings(Section):
     )
     rules: Text | None = Field(None, description="A file of rules that rename and reshape the tensors, for hf")
     model_name: Text | None = Field(None, description="Hub id or folder of the run's base model, if it has moved")
-    tokenizer_name: Text | None = Field(
-        None, description="The run's tokenizer, if its folder has none and it has moved"
-    )
+    tokenizer_name: Text | None = Field(None, description="Hub id or folder of the run's tokenizer, if it has moved")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model")
 
     @model_validator(mode="after")
