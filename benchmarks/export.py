@@ -16,7 +16,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.sharding import GIB, _peak_growth
+from benchmarks.memory import peak_allocation
+from benchmarks.sharding import GIB
 
 BAR = 1 / 3
 # The tied embedding is a fifth of this model, which makes it a hard case for streaming.
@@ -94,15 +95,14 @@ def measure(folder: Path, case: str) -> dict[str, Any]:
     from finetune.export.command import export_run
 
     run, settings = CASES[case]
-    result: dict[str, Any] = {}
     started = time.perf_counter()
-    with _peak_growth(result, "bytes"):
+    with peak_allocation() as peak:
         if settings is None:
             gather_then_save(folder / run, folder / "model", folder / "out")
             os.sync()  # an export is on the disk when it returns
         else:
             export_run(ExportSettings(checkpoint=str(folder / run), output_dir=str(folder / "out"), **settings))
-    result["seconds"] = time.perf_counter() - started
+    result = {"seconds": time.perf_counter() - started, "bytes": peak.growth}
     shutil.rmtree(folder / "out")
     return result
 

@@ -20,10 +20,12 @@ from rich.console import Console
 from finetune import commands
 from finetune.config.data_settings import PlanSettings
 from finetune.config.describe import help_text
+from finetune.config.export_settings import ExportSettings
 from finetune.config.load import validated
 from finetune.config.names import FIELDS, full_name, may_stand_alone
 from finetune.config.section import Section
 from finetune.errors import InputError, TrainingError
+from finetune.export.command import export_run
 from finetune.tracking.console import is_first_process, printable
 from finetune.tracking.plan_view import plan_text
 from finetune.tracking.summary import summary_text
@@ -141,4 +143,14 @@ def _plan(**flags: str) -> None:
             Console(highlight=False, soft_wrap=True).print(plan_text(plan))
 
 
-_VERBS = {"train": _Verb(_train), "plan": _Verb(_plan, PlanSettings)}
+def _export(**flags: str) -> None:
+    folder = export_run(validated(ExportSettings, flags))
+    if is_first_process():
+        print(printable(str(folder)))
+
+
+_VERBS = {
+    "train": _Verb(_train),
+    "plan": _Verb(_plan, PlanSettings),
+    "export": _Verb(_export, ExportSettings, takes_settings=False),
+}

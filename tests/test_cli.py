@@ -145,6 +145,18 @@ def test_results_print_in_an_ascii_locale(settings):
     assert finished.returncode == 0 and r"Zo\xeb waves." in finished.stdout, finished.stderr
 
 
+def test_export_takes_its_own_flags(settings, capsys):
+    finetune.main(**settings | LORA | {"max_train_step": 1})
+    assert cli.run_command(["export", "--checkpoint", "out", "--output-dir", "2024_01", "--dtype", "bf16"]) == 0
+    assert capsys.readouterr().out == "2024_01\n" and Path("2024_01/model.safetensors.index.json").exists()
+    for line, message in {
+        "--lr 1": "has no flag --lr",
+        "--checkpoint out": "--output_dir is required. The folder",
+    }.items():
+        assert cli.run_command(["export", *line.split()]) == 2
+        assert message in capsys.readouterr().err
+
+
 def test_the_python_api_is_small():
-    assert finetune.__all__ == ["main", "prepare"]
+    assert finetune.__all__ == ["full_parameters", "main", "prepare"]
     assert Path(finetune.__file__).with_name("py.typed").exists()

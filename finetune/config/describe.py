@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from finetune.config.bundled import bundled_configs
 from finetune.config.data_settings import PlanSettings
+from finetune.config.export_settings import ExportSettings
 from finetune.config.schema import GROUPS, SECTIONS
 
 _USAGE = """\
@@ -17,6 +18,7 @@ Fine-tune a Llama-family model.
   finetune [train] --model_name MODEL --dataset FILE [--flag value ...]
   finetune [train] --config FILE_OR_NAME [--flag value ...]
   finetune plan [the flags of train] [--show N] [--json]
+  finetune export --checkpoint DIR --output_dir OUT [--format hf|adapter|gguf]
   finetune                                    (runs the demo)
 
 Flags override the config, a YAML file with the same names. A true|false flag alone means true."""
@@ -52,7 +54,7 @@ def reference_tables() -> str:
 
 def _sections() -> Iterator[tuple[str, list[_Entry]]]:
     prefixed = [("", section) for section in SECTIONS] + [(f"{name}.", group) for name, group in GROUPS.items()]
-    prefixed.append(("", PlanSettings))
+    prefixed += [("", PlanSettings), ("", ExportSettings)]
     for prefix, section in prefixed:
         entries = [
             _Entry(f"--{prefix}{field.alias or name}", _values(field), _default(field), str(field.description))

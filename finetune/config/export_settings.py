@@ -14,7 +14,7 @@ _DTYPES = {
 
 
 class ExportSettings(Section):
-    """Export"""
+    """finetune export, instead of all of the above"""
 
     checkpoint: Text = Field(description="A run's folder, one of its checkpoints, or an earlier export")
     output_dir: Text = Field(description="The folder to write. It must be new or empty")

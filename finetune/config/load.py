@@ -52,7 +52,7 @@ def validated(schema: type[S], values: Mapping[str, Any]) -> S:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
+        raise InputError("\n".join(_explain(details, schema) for details in error.errors())) from None
 
 
 def notices(settings: Settings) -> Iterator[str]:
@@ -110,13 +110,13 @@ def _by_full_name(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
             yield full_name(f"{prefix}{name}"), value
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails, schema: type[Section]) -> str:
     name = ".".join(part for part in error["loc"] if isinstance(part, str))
     reason = error["msg"].removeprefix("Value error, ")
     if not name:
         return reason
     if error["type"] == "missing":
-        return f"--{name} is required. Give a Hub id or a folder, such as HuggingFaceTB/SmolLM2-135M."
+        return f"--{name} is required. {schema.model_fields[name].description}."
     if error["type"].startswith("bool"):
         reason = "it should be true or false"
     if error["type"] in ("too_short", "string_too_short"):

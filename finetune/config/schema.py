@@ -33,7 +33,7 @@ MixedPrecision = Annotated[Literal["auto", "bf16", "fp16", "no"], BeforeValidato
 class ModelSettings(Section):
     """Model"""
 
-    model_name: Text = Field(description="Hub id or folder of the model to tune")
+    model_name: Text = Field(description="Hub id or folder of the model to tune, such as HuggingFaceTB/SmolLM2-135M")
     tokenizer_name: Text | None = Field(None, description="Hub id or folder of the tokenizer, if not the model's own")
     use_peft: bool = Field(False, description="Train a LoRA adapter instead of all the weights")
     peft_method: Literal["lora"] = Field("lora", description="The kind of adapter")
