@@ -69,6 +69,11 @@ def test_steps_follow_the_number_of_processes_and_held_out_rows_are_counted(sett
     assert (planned["rows_used"], planned["rows_held_out"], planned["rows_per_step"], planned["steps"]) == (10, 1, 8, 4)
 
 
+def test_a_layout_that_training_would_refuse_is_refused(settings, capsys):
+    assert run_command(["plan", *flags(settings), "--tensor_parallel", "2", "--world_size", "3"]) == 2
+    assert "need a multiple of 2 processes" in capsys.readouterr().err
+
+
 def test_drop_last_says_what_it_drops_and_refuses_to_drop_everything(settings, capsys):
     assert "--drop_last leaves out" in plan(capsys, settings, "--drop_last")
     assert run_command(["plan", *flags(settings | {"batch_size_training": 50}), "--drop_last"]) == 2

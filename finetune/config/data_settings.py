@@ -149,6 +149,7 @@ class FormatSettings(Section):
         None, description="What a chat template takes for today. Without it: the day on which the run began"
     )
     parse_special_tokens: bool = Field(False, description="Read a special token's spelling in the data as that token")
+    split_images: bool = Field(True, description="false gives SmolVLM each image as one tile, in a tenth of the tokens")
     long_rows: Literal["shorten", "skip", "refuse"] = Field(
         "shorten", description="What to do with a row that exceeds context_length. Raw text is always split"
     )

@@ -62,8 +62,7 @@ def notices(settings: Settings) -> Iterator[str]:
             yield f"--{name} is no longer needed. {field.description}."
     named = {name_of(source) for source in (*settings.sources, *settings.eval_sources)}
     needs = {
-        "lora_config": (settings.use_peft, "--use_peft"),
-        "peft_method": (settings.use_peft, "--use_peft"),
+        **settings.model_needs(),
         "gradient_clipping_threshold": (settings.gradient_clipping, "--gradient_clipping"),
         "gamma": (settings.lr_scheduler == "step", "--lr_scheduler step"),
         "packing_style": (settings.batching_strategy == "packing", "--batching_strategy packing"),

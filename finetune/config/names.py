@@ -46,7 +46,7 @@ def full_name(typed: str) -> str:
 def may_stand_alone(name: str, field: FieldInfo) -> bool:
     """Whether the flag, without a value, means true."""
     declared = field.annotation
-    return declared is bool or "true" in get_args(declared) or name == "mixed_precision"
+    return declared is bool or "true" in get_args(declared) or name in ("mixed_precision", "quantization")
 
 
 def _suggestion(name: str) -> str:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from finetune.config.data_settings import RECIPE_GROUPS, BatchingSettings, DataSettings, FormatSettings, RecipeSettings
-from finetune.config.section import Names, Section, Text
+from finetune.config.model_settings import MODEL_GROUPS, ModelGroups, ModelSettings
+from finetune.config.section import Section, Text
 
 
 def _precision_name(value: Any) -> Any:
@@ -30,20 +31,10 @@ CheckpointType = Annotated[Literal["SHARDED_STATE_DICT", "FULL_STATE_DICT"], Bef
 MixedPrecision = Annotated[Literal["auto", "bf16", "fp16", "no"], BeforeValidator(_precision_name)]
 
 
-class ModelSettings(Section):
-    """Model"""
-
-    model_name: Text = Field(description="Hub id or folder of the model to tune, such as HuggingFaceTB/SmolLM2-135M")
-    tokenizer_name: Text | None = Field(None, description="Hub id or folder of the tokenizer, if not the model's own")
-    use_peft: bool = Field(False, description="Train a LoRA adapter instead of all the weights")
-    peft_method: Literal["lora"] = Field("lora", description="The kind of adapter")
-    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model")
-
-
 class OptimisationSettings(Section):
     """Optimisation"""
 
-    batch_size_training: int = Field(4, ge=1, description="Rows per process in one batch")
+    batch_size_training: int = Field(4, ge=1, description="Rows in one batch, for each data-parallel process")
     gradient_accumulation_steps: int = Field(1, ge=1, description="Batches in one optimizer step")
     num_epochs: int = Field(3, ge=1, description="Passes over the training data")
     max_train_step: int = Field(0, ge=0, description="Stop after this many optimizer steps; 0 means no limit")
@@ -64,7 +55,7 @@ class EvaluationSettings(Section):
 
     run_validation: bool = Field(True, description="Evaluate before the first step and after each epoch")
     eval_steps: int = Field(0, ge=0, description="Also evaluate every this many optimizer steps")
-    val_batch_size: int = Field(1, ge=1, description="Rows per process in one evaluation batch")
+    val_batch_size: int = Field(1, ge=1, description="The same as batch_size_training, for evaluation")
     max_eval_step: int = Field(0, ge=0, description="Evaluate at most this many batches; 0 means no limit")
     generation_samples: int = Field(0, ge=0, description="Evaluation rows to answer before and after training")
     max_new_tokens: int = Field(128, ge=1, description="The longest generated answer")
@@ -133,18 +124,6 @@ class AutomaticSettings(Section):
     )
 
 
-class LoraSettings(Section):
-    """LoRA, with --use_peft"""
-
-    r: int = Field(8, ge=1, description="The adapter's rank")
-    lora_alpha: int = Field(32, ge=1, description="The adapter's output is scaled by lora_alpha / r")
-    lora_dropout: float = Field(0.05, ge=0, lt=1, description="Dropout on the adapter's input")
-    target_modules: Names = Field(("q_proj", "v_proj"), description="Layers to adapt, or all-linear")
-    bias: Literal["none", "all", "lora_only"] = Field("none", description="Which of the model's biases to train too")
-    task_type: Literal["CAUSAL_LM"] = Field("CAUSAL_LM", description="peft's task type")
-    inference_mode: bool = Field(False, description="peft's switch to freeze the adapter; it must stay false")
-
-
 class FsdpSettings(Section):
     """FSDP, with --enable_fsdp"""
 
@@ -190,7 +169,7 @@ SECTIONS: tuple[type[Section], ...] = (
     AutomaticSettings,
 )
 GROUPS: dict[str, type[Section]] = {
-    "lora_config": LoraSettings,
+    **MODEL_GROUPS,
     "fsdp_config": FsdpSettings,
     **RECIPE_GROUPS,
 }
@@ -208,11 +187,10 @@ class Settings(
     FormatSettings,
     DataSettings,
     RecipeSettings,
-    ModelSettings,
+    ModelGroups,
 ):
     """Everything that a run is told."""
 
-    lora_config: LoraSettings = Field(default_factory=LoraSettings)
     fsdp_config: FsdpSettings = Field(default_factory=FsdpSettings)
 
     @property
@@ -244,8 +222,7 @@ class Settings(
             raise ValueError(
                 "AdamW underflows on fp16 weights. Use --mixed_precision fp16, which keeps them in fp32, or --use_peft."
             )
-        if self.use_peft and self.lora_config.inference_mode:
-            raise ValueError("--lora_config.inference_mode freezes the adapter, so nothing would train. Leave it out.")
+        self.refuse_model_contradictions(self)
         if self.generation_samples and not self.run_validation:
             raise ValueError(
                 "--generation_samples answers evaluation rows, and --run_validation false leaves none. "

@@ -74,14 +74,15 @@ class TokenCache:
                 partial = self.folder / f".{key}.partial"
                 try:
                     entry = _write(partial, build)
-                    # Named by what came out, so that it never replaces what another run is reading.
-                    final = self.folder / (key if content else digest([key, entry.model_dump_json()]))
+                    is_keyed = content and not entry.report.reads_other_files
+                    # Otherwise named by what came out, so that it never replaces what another run is reading.
+                    final = self.folder / (key if is_keyed else digest([key, entry.model_dump_json()]))
                     if not _opened(final):
                         shutil.rmtree(final, ignore_errors=True)
                         publish_folder(partial, final)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
-                return Store(final / _SAMPLES), entry.report
+                return Store(final / _SAMPLES, entry.report.source), entry.report
         except OSError as error:
             raise InputError(
                 f"Cannot write the token cache in {self.folder}: {error.strerror or first_line(error)}. "
@@ -114,7 +115,8 @@ def _write(folder: Path, build: Builder) -> _Entry:
 def _opened(folder: Path) -> tuple[Store, SourceReport] | None:
     try:
         entry = _Entry.model_validate_json((folder / _ENTRY).read_bytes())
-        return (Store(folder / _SAMPLES), entry.report) if file_digest(folder / _SAMPLES) == entry.checksum else None
+        is_whole = file_digest(folder / _SAMPLES) == entry.checksum
+        return (Store(folder / _SAMPLES, entry.report.source), entry.report) if is_whole else None
     except (OSError, ValueError):
         return None
 

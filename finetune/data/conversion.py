@@ -4,6 +4,8 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -11,8 +13,10 @@ import pyarrow as pa
 from finetune.data.encoding.encoded import Encoded, attempt
 from finetune.data.encoding.encoder import Encoder
 from finetune.data.formats.examples import Conversation, Example
+from finetune.data.formats.pictures import with_pictures
 from finetune.data.formats.recognition import Format, Recogniser
-from finetune.data.reading.rows import Malformed, Reading, Row, RowProblem, Table, Unusable
+from finetune.data.images import AT_PATH
+from finetune.data.reading.rows import Malformed, Reading, Row, RowProblem, Table, Unusable, in_source
 from finetune.data.report import SourceReport
 from finetune.data.sources import Source
 from finetune.data.store import Placed, record_batch
@@ -23,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_TO_RECOGNISE = 1000
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 2**22
+_OTHER_CELL_SIZE = 1000
 _SECONDS_BETWEEN_NEWS = 15
 _COLUMNS_KEPT, _COLUMNS_NAMED = 10_000, 30
 
@@ -71,17 +76,27 @@ class Conversion:
                 found = self._recogniser.recognise(table.name, readable)
                 if (prompt_format := self._encoder.prompt_format(found)) not in report.formats:
                     report.formats.append(prompt_format)
+            example = partial(self._example, found, table.folder)
             for place, cells in rows:
-                yield _Pending(prefix + place, cells if isinstance(cells, RowProblem) else self._example(found, cells))
+                yield _Pending(prefix + place, cells if isinstance(cells, RowProblem) else attempt(example, cells))
             columns = dict(itertools.islice(columns.items(), _COLUMNS_KEPT))
         if found is None and prefix:
             report.remarks.append(f"{table.name} has no rows to read.")
-        unused = [printable(column[:40]) for column in columns if column and found and column not in found.columns]
+        used = self._recogniser.columns_of(found) if found else set()
+        unused = [printable(column[:40]) for column in columns if column and column not in used]
         report.unused_columns = list(dict.fromkeys(report.unused_columns + unused))[:_COLUMNS_NAMED]
 
-    def _example(self, found: Format | None, cells: Mapping[str, Any]) -> Example | RowProblem:
+    def _example(self, found: Format | None, folder: Path, cells: Mapping[str, Any]) -> Example:
         assert found is not None
-        return attempt(found.example, cells)
+        example = found.example(cells)
+        if self._encoder.vision and isinstance(example, Conversation):
+            try:
+                example = with_pictures(example, cells, folder)
+            except Malformed:
+                self._report.reads_other_files = True  # the image may be there next time
+                raise
+            self._report.reads_other_files |= any(image.entry.startswith(AT_PATH) for image in example.images)
+        return example
 
     def _samples(self, chunk: list[_Pending]) -> Iterator[Placed]:
         report = self._report
@@ -100,9 +115,8 @@ class Conversion:
     def _skip_or_stop(self, place: str, problem: RowProblem) -> None:
         is_bad = isinstance(problem, Malformed)
         if not (isinstance(problem, Unusable) or (is_bad and self._skips_bad_rows)):
-            where = f"{self._source.name}, {place}" if place.startswith(("line ", "row ")) else place
             way_out = " --skip_bad_rows skips and counts such rows." * is_bad
-            raise InputError(f"{where}: {problem.cause}. {problem.remedy}{way_out}")
+            raise InputError(f"{in_source(self._source.name, place)}: {problem.cause}. {problem.remedy}{way_out}")
         self._report.skipped.setdefault(printable(problem.cause), []).append(place)
 
     def _note(self, place: str, encoded: Encoded, is_chat: bool) -> None:
@@ -110,7 +124,7 @@ class Conversion:
             self._report.shortened.setdefault(encoded.shortened, []).append(place)
         for note in encoded.notes:
             self._report.noted.setdefault(note, []).append(place)
-        for tokens, targets in encoded.samples if is_chat else ():
+        for tokens, targets, _ in encoded.samples if is_chat else ():
             self._special_seen |= self._special.intersection(tokens)
             self._stops_seen.update(tokens[stop - 1] for stop in targets[1::2])
 
@@ -120,7 +134,9 @@ def _next_rows(rows: Iterator[Row]) -> list[Row]:
     for row in itertools.islice(rows, _ROWS_TO_RECOGNISE):
         taken.append(row)
         cells = () if isinstance(row.cells, RowProblem) else row.cells.values()
-        size += sum(len(cell) for cell in cells if isinstance(cell, str | list))
+        size += sum(
+            len(cell) if isinstance(cell, str | bytes) else _OTHER_CELL_SIZE for cell in cells if cell is not None
+        )
         if size > _CHARACTERS_AT_ONCE:
             break
     return taken

@@ -2,6 +2,8 @@
 
 import importlib.machinery
 import importlib.util
+import json
+import random
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -9,10 +11,15 @@ from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+import numpy as np
+import torch
 
 from finetune.config.data_settings import Recipe
 from finetune.config.sources import expanded, split_function
+from finetune.data.encoding.vision import Media, at_positions
+from finetune.data.formats.sequences import MEDIA_COLUMN
+from finetune.data.images import COLLATED, IDENTITY, entry_of
+from finetune.data.reading.rows import Malformed
 from finetune.data.sources import Rows, each_row
 from finetune.errors import InputError, first_line
 
@@ -21,31 +28,72 @@ _TEXT_KEYS = {"input_ids", "attention_mask", "labels", "position_ids", "token_ty
 
 
 class CustomDataset:
-    def __init__(self, recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, recipe: Recipe, processor: Any, sees_images: bool) -> None:
+        """`processor` is the tokenizer, or a vision model's processor."""
         self._config = SimpleNamespace(dataset="custom_dataset", **recipe.model_dump())
         self._config.data_path = recipe.data_path or ""
         file, self._function = split_function(self._config.file)
-        self._path, self._tokenizer = expanded(file).absolute(), tokenizer
+        self._path, self._processor, self._sees_images = expanded(file).absolute(), processor, sees_images
+        self._splits: dict[str, Any] = {}
         with self._explained():
             self._module = self._imported()
+            make_collator = getattr(self._module, "get_data_collator", None)
+            self._collate = make_collator(processor) if make_collator else None
         if not callable(getattr(self._module, self._function, None)):
             raise InputError(
                 f"{file} has no function {self._function}. Define {self._function}(dataset_config, tokenizer, split)."
             )
 
     def split(self, name: str) -> Rows:
-        with self._explained():
-            dataset = getattr(self._module, self._function)(self._config, self._tokenizer, name)
-            make_collator = getattr(self._module, "get_data_collator", None)
-            collate = make_collator(self._tokenizer) if make_collator else None
-        if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__len__")):
-            raise InputError(f"{self._function} returned {type(dataset).__name__} for {name}. Return a dataset.")
-        return Rows(f"{self._path.name} ({name})", self._rows(dataset, collate))
+        self._dataset(name)  # now, since it may add tokens
+        return Rows(f"{self._path.name} ({name})", self._rows(name))
 
-    def _rows(self, dataset: Any, collate: Any) -> Iterator[Any]:
+    def media(self, entry: bytes, tokens: list[int]) -> Media:
+        """Collates the row again, since its pixels were not kept."""
+        name, index = json.loads(entry[IDENTITY.stop :])
         with self._explained():
-            for row in each_row(dataset):
-                yield _text_only(collate([row])) if collate else row
+            batch = self._collated(self._dataset(name)[index], index)
+        real = torch.as_tensor(batch["attention_mask"][0]).bool() if "attention_mask" in batch else slice(None)
+        if torch.as_tensor(batch["input_ids"][0])[real].tolist() != tokens:
+            raise Malformed("the collator gives other tokens than at the start", "Make the dataset's order fixed.")
+        media = {key: torch.as_tensor(value) for key, value in batch.items() if key not in _TEXT_KEYS}
+        return at_positions(media, real)
+
+    def _dataset(self, name: str) -> Any:
+        if name not in self._splits:
+            with self._explained(), _seeded(0):
+                dataset = getattr(self._module, self._function)(self._config, self._processor, name)
+            if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__len__")):
+                raise InputError(f"{self._function} returned {type(dataset).__name__} for {name}. Return a dataset.")
+            self._splits[name] = dataset
+        return self._splits[name]
+
+    def _rows(self, name: str) -> Iterator[Any]:
+        dataset = self._dataset(name)
+        with self._explained():
+            if self._collate is None:
+                yield from each_row(dataset)
+                return
+            rows = map(dataset.__getitem__, range(len(dataset))) if hasattr(dataset, "__len__") else dataset
+            for index, row in enumerate(rows):
+                batch = self._collated(row, index)
+                cells = {key: batch[key] for key in ("input_ids", "attention_mask", "labels") if key in batch}
+                if others := sorted(set(batch) - _TEXT_KEYS):
+                    self._check_media(others, dataset)
+                    pixels = b"".join(torch.as_tensor(batch[key]).float().numpy().tobytes() for key in others)
+                    cells[MEDIA_COLUMN] = entry_of(COLLATED, pixels, json.dumps([name, index]).encode())
+                yield cells
+
+    def _collated(self, row: Any, index: int) -> Mapping[str, Any]:
+        assert self._collate is not None
+        with _seeded(index):
+            return {key: value for key, value in self._collate([row]).items() if value is not None}
+
+    def _check_media(self, keys: list[str], dataset: Any) -> None:
+        if not self._sees_images:
+            raise InputError(f"The collator returns {', '.join(keys)}, which a text model cannot use. Leave them out.")
+        if not hasattr(dataset, "__len__"):
+            raise InputError(f"Images are loaded by their row's index. Make {self._function} return a list or Dataset.")
 
     def _imported(self) -> ModuleType:
         loader = importlib.machinery.SourceFileLoader(_MODULE_NAME, str(self._path))
@@ -73,7 +121,16 @@ class CustomDataset:
             sys.path.remove(str(self._path.parent))
 
 
-def _text_only(batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    if others := sorted(set(batch) - _TEXT_KEYS):
-        raise InputError(f"The collator returns {', '.join(others)}, which a text model cannot use. Leave them out.")
-    return batch
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Random choices come out the same on every rank and in every call, and leave training's own alone."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,16 +1,18 @@
 """One rank's batches, addressed by step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 from finetune.data.batchers import Row, row_tokens
+from finetune.data.encoding.vision import Media
 from finetune.data.samples import NO_LOSS, Samples
 from finetune.data.schedule import Schedule, deal
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]
 
 
 class BatchLoader:
@@ -18,11 +20,19 @@ class BatchLoader:
 
     A batch holds `input_ids`, `labels` and `attention_mask` as transformers means them. `position_ids` is 0 where a
     sample starts. `shift_labels` is the token that each position must predict, which keeps the target that follows a
-    cut in a concat stream. A rank without rows gets one row of padding.
+    cut in a concat stream. A rank without rows gets one row of padding. For a vision model, `media` lists each row's
+    image tensors.
     """
 
     def __init__(
-        self, dataset: Samples, schedule: Schedule, batch_size: int, pad_token_id: int, rank: int = 0, ranks: int = 1
+        self,
+        dataset: Samples,
+        schedule: Schedule,
+        batch_size: int,
+        pad_token_id: int,
+        rank: int = 0,
+        ranks: int = 1,
+        load_media: Callable[[Samples, int], Media] | None = None,
     ) -> None:
         self.dataset = dataset
         self.schedule = schedule
@@ -30,6 +40,7 @@ class BatchLoader:
         self._pad_token_id = pad_token_id
         self._rank = rank
         self._ranks = ranks
+        self._load_media = load_media
         self._epoch = 0
 
     def __len__(self) -> int:
@@ -51,6 +62,9 @@ class BatchLoader:
         capacity = self._batches_for(len(rows)) * self.batch_size
         hand = deal(rows, self._ranks, capacity)[self._rank]
         return [self._collate(hand[first : first + self.batch_size]) for first in range(0, capacity, self.batch_size)]
+
+    def media(self, sample: int) -> Media:
+        return self._load_media(self.dataset, sample) if self._load_media else {}
 
     def _batches_for(self, rows: int) -> int:
         return math.ceil(rows / (self.batch_size * self._ranks))
@@ -77,4 +91,5 @@ class BatchLoader:
                 batch["position_ids"][place] = np.arange(stop - start)
                 batch["shift_labels"][place] = np.append(labels, NO_LOSS)[start + 1 : stop + 1]
                 column += stop - start
-        return {key: torch.from_numpy(values) for key, values in batch.items()}
+        tensors: Batch = {key: torch.from_numpy(values) for key, values in batch.items()}
+        return tensors | ({"media": [self.media(row[0].sample) for row in rows]} if self._load_media else {})

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from finetune.config.bundled import DEMO_DATA
 from finetune.config.schema import Settings
 from finetune.config.sources import (
@@ -40,7 +38,7 @@ class Located(NamedTuple):
     flags: tuple[str, ...] = _SPLIT_FLAGS  # those that choose something in this source
 
 
-def locate(entry: Any, settings: Settings, tokenizer: PreTrainedTokenizerBase, for_evaluation: bool) -> Located:
+def locate(entry: Any, settings: Settings, custom: Callable[[], CustomDataset], for_evaluation: bool) -> Located:
     """An entry of `--eval_dataset` stands for its validation split if it has one, and else for all of it."""
     name = name_of(entry)
     if is_dataset_dict(entry):
@@ -49,7 +47,7 @@ def locate(entry: Any, settings: Settings, tokenizer: PreTrainedTokenizerBase, f
     if not isinstance(entry, str):
         return Located(partial(Rows, name, entry), flags=())
     if entry in RECIPES:
-        return _recipe(entry, settings, tokenizer)
+        return _recipe(entry, settings, custom)
     if reference := hub_reference(entry):
         return _hub(reference, settings, for_evaluation)._replace(flags=_SPLIT_FLAGS + _CONFIG_FLAG)
     path = expanded(entry)
@@ -93,7 +91,7 @@ def _folder(folder: Path, settings: Settings, for_evaluation: bool) -> Located:
     )
 
 
-def _recipe(name: str, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Located:
+def _recipe(name: str, settings: Settings, custom: Callable[[], CustomDataset]) -> Located:
     if name == "demo_dataset":
         return _folder(DEMO_DATA, settings, for_evaluation=False)
     recipe = settings.recipe(name)
@@ -102,8 +100,7 @@ def _recipe(name: str, settings: Settings, tokenizer: PreTrainedTokenizerBase) -
         on_hub = partial(HubReference, path, None)
         return Located(partial(_hub_split, on_hub(train)), partial(_hub_split, on_hub(test)))
     if name == "custom_dataset":
-        custom = CustomDataset(recipe, tokenizer)
-        return Located(partial(custom.split, train), partial(custom.split, str(test)))
+        return Located(partial(custom().split, train), partial(custom().split, str(test)))
     files = [path] if name == "alpaca_dataset" else filter(None, (train, test))
     first, *second = (_files(file, [expanded(file)], settings) for file in files)
     return Located(first, second[0] if second else None)

@@ -1,5 +1,6 @@
 """Cutting a step's batches into what goes through the model at once: samples end to end, without padding."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
+from finetune.data.encoding.vision import Media
 from finetune.data.loader import Batch
 from finetune.data.samples import NO_LOSS
 
@@ -16,6 +18,7 @@ class Segment(NamedTuple):
 
     input_ids: torch.Tensor
     shift_labels: torch.Tensor
+    media: Media | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class MicroBatch:
     target_positions: torch.Tensor  # the positions that predict a target
     targets: torch.Tensor
     weight: float
+    media: Media
 
     @classmethod
     def of(cls, segments: Sequence[Segment], device: torch.device, weight: float = 1.0) -> Self:
@@ -39,6 +43,7 @@ class MicroBatch:
             target_positions=target_positions.to(device),
             targets=labels[target_positions].to(device),
             weight=weight,
+            media={key: value.to(device) for segment in segments for key, value in (segment.media or {}).items()},
         )
 
     @classmethod
@@ -54,11 +59,12 @@ def segments_of(batches: Iterable[Batch]) -> Iterator[Segment]:
         real = batch["attention_mask"].bool()
         starts = (batch["position_ids"][real] == 0).nonzero()[1:, 0]
         pieces = (batch[key][real].tensor_split(starts) for key in ("input_ids", "shift_labels"))
-        for input_ids, labels in zip(*pieces, strict=True):
+        # A vision model has one sample in a row.
+        for input_ids, labels, media in zip(*pieces, batch.get("media") or itertools.repeat(None), strict=False):
             targets = (labels != NO_LOSS).nonzero()
             if len(targets):
-                end = int(targets[-1]) + 1
-                yield Segment(input_ids[:end], labels[:end])
+                end = len(labels) if media else int(targets[-1]) + 1  # a mask among the media has every token
+                yield Segment(input_ids[:end], labels[:end], media)
 
 
 def cut_by_budget(segments: Iterable[Segment], budget: int, wanted: int = 1) -> list[list[Segment]]:

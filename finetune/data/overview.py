@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from finetune.data.preparation import Part, Splits
 from finetune.data.samples import NO_LOSS, Samples
 from finetune.data.schedule import Schedule
+from finetune.data.store import Integers
 
 _PLACES_LISTED = 1000
 _BARS = 10
@@ -77,34 +78,19 @@ def describe_lengths(samples: Samples) -> dict[str, Any]:
 
 def describe_repetition(splits: Splits) -> dict[str, Any]:
     """Samples that stand twice in training, and evaluation samples whose prompt training has too."""
-    train = [(part.report.source, part.used) for part in splits.train_parts]
-    evaluation = [(part.report.source, part.used) for part in splits.eval_parts]
-    evaluation += [(part.report.source, part.held_out) for part in splits.train_parts if part.held_out]
-    digests = np.concatenate([samples.column("digest") for _, samples in train])
+    train, evaluation = Samples.joined([part.used for part in splits.train_parts]), splits.evaluation
+    digests = train.column("digest")
     order = np.argsort(digests, kind="stable")
     repeated = np.sort(order[1:][digests[order[1:]] == digests[order[:-1]]])
-    leaked = np.zeros(0, dtype=np.int64)
+    leaked = repeated[:0]
     if evaluation:
-        known = np.sort(np.concatenate([samples.column("prompt_digest") for _, samples in train]))
-        asked = np.concatenate([samples.column("prompt_digest") for _, samples in evaluation])
+        known, asked = np.sort(train.column("prompt_digest")), evaluation.column("prompt_digest")
         leaked = np.flatnonzero(known[np.searchsorted(known, asked) % len(known)] == asked)
-    return {
-        "duplicates": {"samples": len(repeated), "places": _places(train, repeated[:_PLACES_LISTED].tolist())},
-        "eval_overlap": {"samples": len(leaked), "places": _places(evaluation, leaked[:_PLACES_LISTED].tolist())},
-    }
+    return {"duplicates": _listed(train, repeated), "eval_overlap": _listed(evaluation or train, leaked)}
 
 
-def _places(named: list[tuple[str, Samples]], indices: list[int]) -> list[str]:
-    places, start = [], 0
-    for source, samples in named:
-        own = (samples.cell("place", index - start) for index in indices if 0 <= index - start < len(samples))
-        places += [_in_source(source, place) for place in own]
-        start += len(samples)
-    return places
-
-
-def _in_source(source: str, place: str) -> str:
-    return f"{source}, {place}" if place.startswith(("line ", "row ")) else place
+def _listed(samples: Samples, indices: Integers) -> dict[str, Any]:
+    return {"samples": len(indices), "places": list(map(samples.where, indices[:_PLACES_LISTED]))}
 
 
 def describe_examples(splits: Splits, tokenizer: PreTrainedTokenizerBase, count: int) -> list[dict[str, Any]]:
@@ -122,11 +108,11 @@ def describe_examples(splits: Splits, tokenizer: PreTrainedTokenizerBase, count:
             start = end
 
     examples = []
-    for source, samples, indices in itertools.islice(_rows(splits), count):
+    for samples, indices in itertools.islice(_rows(splits), count):
         own = [samples[index] for index in indices]
         examples.append(
             {
-                "place": _in_source(source, samples.cell("place", indices[0])),
+                "place": samples.where(indices[0]),
                 "text": "".join(decoded(sample["input_ids"]) for sample in own),
                 "target": decoded([label for sample in own for label in sample["labels"] if label != NO_LOSS]),
                 "samples": [list(stretches(sample)) for sample in own],
@@ -135,11 +121,11 @@ def describe_examples(splits: Splits, tokenizer: PreTrainedTokenizerBase, count:
     return examples
 
 
-def _rows(splits: Splits) -> Iterator[tuple[str, Samples, range]]:
+def _rows(splits: Splits) -> Iterator[tuple[Samples, range]]:
     for part in splits.train_parts:
         for start, stop in itertools.pairwise([*_first_of_each_row(part.used).tolist(), len(part.used)]):
-            yield part.report.source, part.used, range(start, stop)
+            yield part.used, range(start, stop)
 
 
-def _first_of_each_row(samples: Samples) -> np.ndarray[Any, Any]:
+def _first_of_each_row(samples: Samples) -> Integers:
     return np.flatnonzero(np.diff(samples.column("row"), prepend=-1))

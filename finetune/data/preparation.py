@@ -1,5 +1,6 @@
 """From settings to the samples of training and evaluation."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from finetune.config.schema import Settings
 from finetune.config.sources import name_of
 from finetune.data.cache import TokenCache
 from finetune.data.conversion import Conversion
+from finetune.data.custom import CustomDataset
 from finetune.data.encoding.encoder import Encoder
+from finetune.data.encoding.vision import Vision
 from finetune.data.formats.recognition import Recogniser
 from finetune.data.locating import Located, check_flags_are_used, locate
 from finetune.data.mixing import held_out, mixed
@@ -48,10 +51,17 @@ class Splits:
         return first.model_copy(update={"stop_tokens": tuple(dict.fromkeys(stops))})
 
 
-def load_splits(settings: Settings, tokenizer: PreTrainedTokenizerBase, date: str) -> Splits:
+def load_splits(
+    settings: Settings, tokenizer: PreTrainedTokenizerBase, date: str, vision: Vision | None = None
+) -> Splits:
+    @functools.cache
+    def custom() -> CustomDataset:
+        processor = vision.processor if vision else tokenizer
+        return CustomDataset(settings.recipe("custom_dataset"), processor, sees_images=vision is not None)
+
     evaluates = settings.run_validation
-    own = [locate(entry, settings, tokenizer, for_evaluation=False) for entry in settings.sources]
-    given = [locate(entry, settings, tokenizer, for_evaluation=True) for entry in settings.eval_sources if evaluates]
+    own = [locate(entry, settings, custom, for_evaluation=False) for entry in settings.sources]
+    given = [locate(entry, settings, custom, for_evaluation=True) for entry in settings.eval_sources if evaluates]
     check_flags_are_used(own + given, settings)
     train_sources = [located.train() for located in own]
     eval_sources = [(located.validation or located.train)() for located in given]
@@ -59,7 +69,7 @@ def load_splits(settings: Settings, tokenizer: PreTrainedTokenizerBase, date: st
         eval_sources = [located.validation() for located in own if located.validation]
 
     # Built only now, since a custom dataset's function may add tokens.
-    loader = _Loader(settings, Encoder(tokenizer, settings, date))
+    loader = _Loader(settings, Encoder(tokenizer, settings, date, vision))
     parts = [loader.part(source) for source in train_sources]
     if evaluates and not given:
         parts = list(map(loader.holding_out, parts, own, settings.sources))
@@ -73,7 +83,7 @@ def load_splits(settings: Settings, tokenizer: PreTrainedTokenizerBase, date: st
 class _Loader:
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
         self._settings, self._encoder = settings, encoder
-        self._recogniser = Recogniser(settings)
+        self._recogniser = Recogniser(settings, sees_images=encoder.vision is not None)
         self._cache = TokenCache(settings.cache_dir)
         choices = settings.model_dump_json(include={*FormatSettings.model_fields, "skip_bad_rows", "dataset_config"})
         self._recipe = (choices, encoder.identity())

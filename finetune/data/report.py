@@ -16,5 +16,6 @@ class SourceReport(BaseModel):
     shortened: Places = {}
     noted: Places = {}
     remarks: list[str] = []
+    reads_other_files: bool = False  # images, whose changes the source's content does not show
     special_tokens: list[int] = []  # those that stand in the samples
     stop_tokens: list[int] = []  # those that end an answer

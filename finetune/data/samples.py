@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.data.formats.sequences import NO_LOSS as NO_LOSS
+from finetune.data.reading.rows import in_source
 from finetune.data.store import Integers, Store
 
 
@@ -46,9 +47,18 @@ class Samples:
         return np.concatenate([store.column(name) for store in self._stores])[self._chosen]
 
     def cell(self, name: str, index: int) -> Any:
+        store, position = self._find(index)
+        return store.cell(name, position)
+
+    def where(self, index: int) -> str:
+        """The source and the line that a sample came from."""
+        store, position = self._find(index)
+        return in_source(store.source, store.cell("place", position))
+
+    def _find(self, index: int) -> tuple[Store, int]:
         position = int(self._chosen[index])
         number = int(np.searchsorted(self._starts, position, side="right")) - 1
-        return self._stores[number].cell(name, position - int(self._starts[number]))
+        return self._stores[number], position - int(self._starts[number])
 
     def tokens_and_labels(self, index: int) -> tuple[Integers, Integers]:
         tokens = self.cell("tokens", index).astype(np.int64)

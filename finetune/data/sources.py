@@ -50,7 +50,7 @@ class Files(Source):
 
     def tables(self, reading: Reading) -> Iterator[Table]:
         for path in self.paths:
-            yield Table(printable(str(path)), read_file(path, reading))
+            yield Table(printable(str(path)), read_file(path, reading), path.parent)
             if path in self._states and self._states[path] != _state(path):
                 raise InputError(f"{path} changed while it was read. Wait until it is written, and run again.")
 

@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from finetune.data.encoding.encoded import Sample
+from finetune.data.images import IDENTITY
 
 Integers = NDArray[np.int64]
 
@@ -18,6 +19,7 @@ SCHEMA = pa.schema(
     {
         "tokens": pa.large_list(pa.int32()),
         "targets": pa.large_list(pa.int32()),  # as in Sample
+        "media": pa.large_list(pa.large_binary()),
         "place": pa.string(),
         "row": pa.int64(),
         "unit": pa.int64(),  # samples that are held out together
@@ -43,12 +45,23 @@ def record_batch(placed: Sequence[Placed]) -> pa.RecordBatch:
     digests, prompt_digests = [], []
     for sample, start, stop in zip(samples, token_ends.tolist(), token_ends[1:].tolist(), strict=False):
         own, last_answer = tokens[start:stop].data, sample.targets[-2]
-        digests.append(xxhash.xxh3_64_intdigest(bytes(own) + str(sample.targets).encode()))
-        prompt_digests.append(xxhash.xxh3_64_intdigest(own[:last_answer] if last_answer > 1 else own))
+        seen = b"".join(entry[IDENTITY] for entry in sample.media)
+        digests.append(xxhash.xxh3_64_intdigest(bytes(own) + str(sample.targets).encode() + seen))
+        prompt_digests.append(xxhash.xxh3_64_intdigest(bytes(own[:last_answer] if last_answer > 1 else own) + seen))
     target_counts = np.add.reduceat((targets[1::2] - targets[::2]).astype(np.int64), target_ends[:-1] // 2)
     lists = [pa.LargeListArray.from_arrays(*parts) for parts in ((token_ends, tokens), (target_ends, targets))]
     printable_places = [place.encode(errors="backslashreplace").decode() for place in places]
-    columns = [*lists, printable_places, rows, units, np.diff(token_ends), target_counts, digests, prompt_digests]
+    columns = [
+        *lists,
+        [list(sample.media) for sample in samples],
+        printable_places,
+        rows,
+        units,
+        np.diff(token_ends),
+        target_counts,
+        digests,
+        prompt_digests,
+    ]
     return pa.record_batch(columns, schema=SCHEMA)
 
 
@@ -58,15 +71,15 @@ def _flat(lists: list[list[int]]) -> tuple[NDArray[np.int32], Integers]:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, source: str) -> None:
+        self._path, self.source = path, source
         reader = pa.ipc.open_file(pa.memory_map(str(path)))
         self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
         self._starts = np.cumsum([0, *map(len, self._batches)])
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
         """Another rank of the node maps the same file."""
-        return Store, (self._path,)
+        return Store, (self._path, self.source)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

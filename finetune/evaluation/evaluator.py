@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune.config.schema import Settings
+from finetune.data.encoding.encoder import Question
+from finetune.data.encoding.vision import at_positions
 from finetune.data.loader import BatchLoader
 from finetune.evaluation.generation import Generator, rouge
 from finetune.evaluation.loss import evaluation_loss
@@ -30,7 +32,11 @@ class Evaluator:
 
     def answers(self) -> list[str]:
         """The model's answers to the first `generation_samples` rows."""
-        return self.generator.answers([prompt for prompt, _ in self._questions()], self.settings.max_new_tokens)
+        prompts = enumerate(prompt for prompt, _ in self._questions())
+        questions = [
+            Question(prompt, at_positions(self.loader.media(index), slice(len(prompt)))) for index, prompt in prompts
+        ]
+        return self.generator.answers(questions, self.settings.max_new_tokens)
 
     def metrics(self, loss: float, answers: list[str]) -> dict[str, float]:
         """The content of eval_metrics.json."""

@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from finetune.data.encoding.encoder import Question
 from finetune.model.hub import quiet_transformers
 from finetune.model.precision import Precision
 from finetune.model.scorers import Model
@@ -22,18 +23,23 @@ class Generator:
     precision: Precision
     device: torch.device
 
-    def answers(self, prompts: Sequence[list[int]], max_new_tokens: int) -> list[str]:
-        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    def answers(self, questions: Sequence[Question], max_new_tokens: int) -> list[str]:
+        """Texts of like length are answered together, and a question with images alone."""
+        texts = sorted(
+            (i for i, asked in enumerate(questions) if not asked.media), key=lambda i: len(questions[i].tokens)
+        )
+        groups = [texts[first : first + _PROMPTS_AT_ONCE] for first in range(0, len(texts), _PROMPTS_AT_ONCE)]
         answers: dict[int, str] = {}
-        for first in range(0, len(prompts), _PROMPTS_AT_ONCE):
-            indices = by_length[first : first + _PROMPTS_AT_ONCE]
-            answers.update(zip(indices, self._batch([prompts[i] for i in indices], max_new_tokens), strict=True))
-        return [answers[index] for index in range(len(prompts))]
+        for indices in groups + [[i] for i, asked in enumerate(questions) if asked.media]:
+            answers.update(zip(indices, self._batch([questions[i] for i in indices], max_new_tokens), strict=True))
+        return [answers[index] for index in range(len(questions))]
 
     def text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
-    def _batch(self, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
+    def _batch(self, questions: list[Question], max_new_tokens: int) -> list[str]:
+        prompts = [asked.tokens for asked in questions]
+        media = {key: value.to(self.device) for key, value in questions[0].media.items()}
         width, pad = max(map(len, prompts)), self.tokenizer.eos_token_id
         input_ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
@@ -49,6 +55,7 @@ class Generator:
                 do_sample=False,
                 num_beams=1,
                 repetition_penalty=1.0,
+                **media,
             )
         return [self.text(tokens) for tokens in generated[:, width:].tolist()]
 

@@ -31,7 +31,7 @@ def evaluation_loss(
     with torch.no_grad(), scorer.active():
         while some := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
             between_chunks()
-            work = divide_work(some, scorer.token_budget, runner.passes_wanted, world)
+            work = divide_work(some, scorer, runner.passes_wanted, world)
             total += runner.evaluate(scorer.passes(work.micro_batches))
             targets += work.target_tokens
     if not targets:

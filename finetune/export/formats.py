@@ -41,7 +41,7 @@ def prepare_export(settings: ExportSettings, rules: list[Rule]) -> Write:
         log.info(f"Exporting {trained.origin.path} as {settings.format}.")
         with quiet_transformers():
             if settings.format != "gguf":
-                write_tokenizer(folder, trained.tokenizer)
+                write_tokenizer(folder, trained.processor)
             if trained.origin.prompt_format:
                 trained.origin.prompt_format.save(folder)
             (folder / "README.md").write_text(model_card(trained, settings, rules), encoding="utf-8")

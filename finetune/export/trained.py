@@ -19,6 +19,7 @@ from finetune.errors import InputError
 from finetune.export.origin import Origin
 from finetune.export.pretrained import adapter_names, stored_adapter_name
 from finetune.model.adapters import add_lora
+from finetune.model.architectures import saved_names, sees_images, vocabulary_size
 from finetune.model.hub import loading
 from finetune.model.loading import (
     check_coverage,
@@ -31,6 +32,7 @@ from finetune.model.loading import (
     model_location,
 )
 from finetune.model.meta_loading import empty_model
+from finetune.model.processor import load_processor
 from finetune.weights.lazy import Lazy, Plan
 from finetune.weights.merging import lora_updates, merged, plain_name
 from finetune.weights.names import named_tensors, without_wrappers
@@ -49,6 +51,7 @@ class Trained:
     transformer: PreTrainedModel
     adapted: PeftModel | None
     tokenizer: PreTrainedTokenizerBase
+    processor: Any  # what is saved beside the model: a vision model's processor, or the tokenizer
     stored_rows: int  # of the base model's embedding
 
     def plain_plan(self, dtype: torch.dtype | None, merged_dtype: torch.dtype | None = None) -> Plan:
@@ -70,7 +73,7 @@ class Trained:
         """The tensors of peft's file."""
         assert self.adapted is not None
         tensors, own = named_tensors(self.adapted), self._own_tensors(dtype)
-        names = {*adapter_names(self.adapted, self.transformer.config.vocab_size > self.stored_rows), *own}
+        names = {*adapter_names(self.adapted, vocabulary_size(self.transformer.config) > self.stored_rows), *own}
         plan = self._filled(own, {name: t for name, t in tensors.items() if name in names}, self.base_dtype)
         return {stored_adapter_name(name): lazy.to(dtype or lazy.meta.dtype) for name, lazy in plan.items()}
 
@@ -116,6 +119,8 @@ class Trained:
         stored = _base_tensors(self.base, dtype)
         if self._has_base:
             _check_fingerprint(self.base, self.origin)
+        saved = saved_names(self.transformer, {plain_name(name): tensor for name, tensor in wanted.items()})
+        stored |= {plain: stored[old] for plain, old in saved.items() if old in stored}
         plan = _matched(wanted, {name: stored[plain_name(name)] for name in wanted if plain_name(name) in stored})
         if missing := {plain_name(name): tensor for name, tensor in wanted.items() if name not in plan}:
             if revert_weight_conversion(self.transformer, missing).keys() <= stored.keys():
@@ -128,7 +133,7 @@ class Trained:
         return {name: fitted[lazy] for name, lazy in plan.items()}
 
     def _with_new_rows(self, lazy: Lazy, tensor: torch.Tensor) -> Lazy:
-        rows = self.transformer.config.vocab_size
+        rows = vocabulary_size(self.transformer.config)
         if rows == self.stored_rows or (lazy.meta.shape[:1], tensor.shape[:1]) != ((self.stored_rows,), (rows,)):
             return lazy
         return Lazy.of(partial(grown, rows=rows), lazy)
@@ -146,7 +151,7 @@ def open_trained(origin: Origin, settings: ExportSettings) -> Trained:
     # Where only its config is needed, the run's own Hub model is not downloaded just to be checked.
     if (origin.is_checkpoint or adapter) and (settings.model_name or Path(model_location(base)).is_dir()):
         _check_fingerprint(base, origin)
-    stored_rows = config.vocab_size
+    stored_rows = vocabulary_size(config)
     base_dtype = DTYPES[origin.run["execution"]["weights"]] if origin.run else None
     with loading("architecture", base.model_name):
         transformer = empty_model(base, config, torch.float32)
@@ -154,8 +159,10 @@ def open_trained(origin: Origin, settings: ExportSettings) -> Trained:
         with loading("generation config", str(origin.path)):
             transformer.generation_config = GenerationConfig.from_pretrained(origin.path)
     fit_to_tokenizer(transformer, tokenizer)
+    processor = load_processor(base, tokenizer) if sees_images(config) else tokenizer
     if origin.prompt_format:
         origin.prompt_format.apply(tokenizer, transformer.generation_config)
+    processor.chat_template = tokenizer.chat_template
     adapted = None
     if adapter:
         adapter.base_model_name_or_path = model_location(base)
@@ -163,7 +170,7 @@ def open_trained(origin: Origin, settings: ExportSettings) -> Trained:
             adapted = cast(PeftModel, get_peft_model(transformer, adapter))
     elif base.use_peft:
         adapted = add_lora(transformer, base)
-    return Trained(origin, base, base_dtype, transformer, adapted, tokenizer, stored_rows)
+    return Trained(origin, base, base_dtype, transformer, adapted, tokenizer, processor, stored_rows)
 
 
 def _matched(tensors: dict[str, torch.Tensor], stored: Plan) -> Plan:
@@ -209,7 +216,9 @@ def _base_settings(origin: Origin, adapter: PeftConfig | None, settings: ExportS
     values |= settings.model_dump(include={"model_name", "tokenizer_name", "trust_remote_code"}, exclude_none=True)
     if not values["model_name"]:
         raise InputError(f"The adapter in {origin.path} does not name its base model. Give it as --model_name.")
-    return Settings.model_validate(values)
+    if stored.get("split_images") is False:
+        values["split_images"] = False
+    return Settings.model_validate(values | {"batching_strategy": "padding"})  # which every model allows
 
 
 def _base_tensors(base: Settings, dtype: torch.dtype | None) -> Plan:

@@ -7,11 +7,12 @@ from typing import cast
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from finetune.config.schema import Settings
 from finetune.errors import InputError
+from finetune.model.architectures import auto_class
 from finetune.weights.sources import assign
 
 
@@ -21,7 +22,7 @@ def check_targets(settings: Settings, config: PretrainedConfig) -> None:
     if targets == ("all-linear",):
         return
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+        skeleton = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
     layers = [name for name, layer in skeleton.named_modules() if isinstance(layer, nn.Linear | nn.Embedding | Conv1D)]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):

@@ -8,6 +8,7 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from finetune.config.schema import Settings
 from finetune.errors import InputError
 from finetune.model.adapters import add_lora, initialise_lora
+from finetune.model.architectures import sees_images, vocabulary_size
 from finetune.model.loading import fit_to_tokenizer, load_model
 from finetune.model.meta_loading import empty_model, match_weights, materialise, open_weights
 from finetune.model.precision import Precision
@@ -28,12 +29,12 @@ class BuiltModel:
 def build_model(
     settings: Settings, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, precision: Precision, world: World
 ) -> BuiltModel:
-    rows = config.vocab_size
+    rows = vocabulary_size(config)
     build = _sharded if settings.enable_fsdp or world.splits_model else _replicated
     model, layout = build(settings, config, tokenizer, precision, world)
     if settings.checkpoints_activations:
         _checkpoint_activations(transformer_of(model))
-    return BuiltModel(model, layout, embeddings_grew=model.config.vocab_size > rows)
+    return BuiltModel(model, layout, embeddings_grew=vocabulary_size(model.config) > rows)
 
 
 def _replicated(
@@ -44,7 +45,7 @@ def _replicated(
     model: Model = add_lora(transformer, settings) if settings.use_peft else transformer
     initialise_lora(model, settings.seed)
     model.to(world.device)
-    return model, replicate(model, world)
+    return model, replicate(model, world, uses_all_weights=not sees_images(config))
 
 
 def _sharded(

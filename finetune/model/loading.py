@@ -9,7 +9,6 @@ import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PretrainedConfig,
@@ -20,6 +19,7 @@ from transformers.utils.hub import cached_file
 
 from finetune.config.schema import Settings
 from finetune.errors import InputError
+from finetune.model.architectures import auto_class, embedding_rows, sees_images, vocabulary_size
 from finetune.model.hub import loading, quiet_transformers
 from finetune.weights.sources import assign, sampled_digest, weight_files
 
@@ -34,13 +34,14 @@ def load_config(settings: Settings) -> PretrainedConfig:
         raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote, or a Hub id.")
     with loading("config", name):
         config: PretrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
-    if config.model_type == "mllama" and settings.batching_strategy == "packing":
+    if sees_images(config) and settings.batching_strategy == "packing":
         raise InputError(f"{name} is a vision model, whose rows cannot be packed. Use --batching_strategy padding.")
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not is_causal or config.get_text_config() is not config or not getattr(config, "is_decoder", True):
+    is_text = is_causal and config.get_text_config() is config and getattr(config, "is_decoder", True)
+    if not (is_text or sees_images(config)):
         raise InputError(
             f"{name} is a {config.model_type} model, not a text-only causal language model. "
-            "Choose one such as Llama, SmolLM, Qwen or Mistral."
+            "Choose one such as Llama, SmolLM, Qwen or Mistral, or for images Llama 3.2 Vision or SmolVLM."
         )
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantised, and cannot be trained. Give the original model as --model_name.")
@@ -62,7 +63,7 @@ def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
 def load_model(settings: Settings, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     name = model_location(settings)
     with loading("weights", name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto_class(config).from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -110,9 +111,11 @@ def model_fingerprint(settings: Settings) -> str:
 def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make the model know all the tokenizer's tokens."""
     _make_saveable(model)
-    rows = model.config.vocab_size
+    rows = embedding_rows(model.config)
     if len(tokenizer) <= rows:
         return
+    if rows != vocabulary_size(model.config):
+        raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, and this model cannot grow beyond {rows:,}.")
     log.warning(f"The tokenizer has {len(tokenizer):,} tokens and the model {rows:,}, so the embeddings grow.")
     with quiet_transformers():
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from finetune.config.schema import Settings
 from finetune.errors import InputError
+from finetune.model.architectures import auto_class, saved_names
 from finetune.model.hub import loading
 from finetune.model.loading import check_coverage, grown, model_files, model_location
 from finetune.weights.sources import DcpSource, SafetensorsSource, WeightSource, assign
@@ -19,7 +20,7 @@ from finetune.weights.sources import DcpSource, SafetensorsSource, WeightSource,
 def empty_model(settings: Settings, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The parameters are on the meta device. The buffers are real, since no file holds the rotary embedding's."""
     with init_empty_weights(include_buffers=False):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        model: PreTrainedModel = auto_class(config).from_config(
             config, dtype=dtype, trust_remote_code=settings.trust_remote_code
         )
     model.tie_weights()  # init_empty_weights unties them
@@ -44,9 +45,14 @@ def open_weights(settings: Settings) -> WeightSource:
 def match_weights(model: PreTrainedModel, source: WeightSource, origin: str) -> dict[str, str]:
     """The stored name of each of the model's tensors. Any of a tied weight's names will do."""
     names: dict[torch.Tensor, list[str]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    tensors = model.state_dict(keep_vars=True)
+    for name, tensor in tensors.items():
         names.setdefault(tensor, []).append(name)
-    stored = {tensor: [name for name in aliases if name in source.shapes] for tensor, aliases in names.items()}
+    in_files = {name: name if name in source.shapes else old for name, old in saved_names(model, tensors).items()}
+    stored = {
+        tensor: [in_files[name] for name in aliases if in_files[name] in source.shapes]
+        for tensor, aliases in names.items()
+    }
     used = {name for found in stored.values() for name in found}
     check_coverage(
         origin,

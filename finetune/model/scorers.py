@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from finetune.data.micro_batches import MicroBatch
+from finetune.data.encoding.vision import Vision
+from finetune.data.micro_batches import MicroBatch, Segment
 from finetune.model.attention import ATTENTION_NAME, SampleLayout, register_attention
 from finetune.model.cpu_norm import is_plain_norm, norm_forward
 from finetune.model.head import target_losses
@@ -52,6 +53,9 @@ class Scorer(ABC):
     @abstractmethod
     def losses(self, batch: MicroBatch) -> torch.Tensor: ...
 
+    def filler(self, has_media: bool, device: torch.device) -> MicroBatch:
+        return MicroBatch.filler(device)
+
     def passes(self, batches: Iterable[MicroBatch]) -> list[Pass]:
         return [
             Pass(sum(batch.lengths), partial(self._weighted_loss, batch), partial(self._output, batch))
@@ -84,6 +88,27 @@ class StockScorer(Scorer):
     def _output(self, batch: MicroBatch) -> torch.Tensor:
         assert len(batch.lengths) == 1
         return self._logits(batch)
+
+
+class VisionScorer(Scorer):
+    """The stock forward on one sample and its images, with the head on target rows only."""
+
+    name = "vision"
+    token_budget = 1
+
+    def __init__(self, model: Model, module: nn.Module, precision: Precision, vision: Vision) -> None:
+        super().__init__(model, module, precision)
+        tokens, media = vision.blank()
+        self._blank = Segment(torch.tensor(tokens), torch.zeros(len(tokens), dtype=torch.long), media)
+
+    def filler(self, has_media: bool, device: torch.device) -> MicroBatch:
+        return MicroBatch.of([self._blank], device, weight=0.0) if has_media else MicroBatch.filler(device)
+
+    def losses(self, batch: MicroBatch) -> torch.Tensor:
+        return functional.cross_entropy(self._output(batch)[0].float(), batch.targets, reduction="none")
+
+    def _output(self, batch: MicroBatch) -> torch.Tensor:
+        return self._logits(batch, logits_to_keep=batch.target_positions, **batch.media)
 
 
 class FastScorer(Scorer):

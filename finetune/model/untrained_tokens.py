@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizer
 from finetune.config.schema import Settings
 from finetune.data.prompt_format import PromptFormat
 from finetune.errors import InputError
+from finetune.model.architectures import embedding_rows, vocabulary_size
 from finetune.model.hub import loading
 from finetune.model.loading import model_files, model_location
 
@@ -31,14 +32,15 @@ def check_chat_tokens(
     frozen = [end for end in _ENDS if end not in settings.lora_config.target_modules]
     if not (used and settings.use_peft and frozen):
         return
-    stops = _listed(config.eos_token_id)
+    text_config = config.get_text_config()
+    stops = _listed(text_config.eos_token_id)
     with suppress(OSError):
         stops |= _listed(GenerationConfig.from_pretrained(model_location(settings)).eos_token_id)
-    own = stops | _listed(config.bos_token_id)
+    own = stops | _listed(text_config.bos_token_id)
     # An instruct model stops at the template's end token. Its rows may have moved little, and work all the same.
     likeness = _SAME if set(prompt_format.stop_tokens) <= stops else _ALIKE
-    untrained = {token for token in used if token >= config.vocab_size}
-    added = sorted(token for token in tokenizer.get_added_vocab().values() if token < config.vocab_size)
+    untrained = {token for token in used if token >= embedding_rows(config)}
+    added = sorted(token for token in tokenizer.get_added_vocab().values() if token < vocabulary_size(config))
     for rows, ordinary_norm in _rows_of(added, frozen, settings):
         directions = functional.normalize(rows.double())
         for index, token in enumerate(added):

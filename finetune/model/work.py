@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from finetune.data.loader import Batch
 from finetune.data.micro_batches import MicroBatch, cut_by_budget, segments_of
+from finetune.model.scorers import Scorer
 from finetune.parallel.world import World
 
 
@@ -15,10 +16,14 @@ class Work:
     target_tokens: int
 
 
-def divide_work(batches: Sequence[Batch], token_budget: int, wanted: int, world: World) -> Work:
-    own = [MicroBatch.of(group, world.device) for group in cut_by_budget(segments_of(batches), token_budget, wanted)]
+def divide_work(batches: Sequence[Batch], scorer: Scorer, wanted: int, world: World) -> Work:
+    """Text comes first and then images, so that all ranks run the same modules at the same time."""
+    groups = cut_by_budget(segments_of(batches), scorer.token_budget, wanted)
+    own = [MicroBatch.of(group, world.device) for group in groups]
+    kinds = [[batch for batch in own if bool(batch.media) == has_media] for has_media in (False, True)]
     own_tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
     own_targets = sum(len(micro_batch.targets) for micro_batch in own)
-    counts, tokens, targets = zip(*world.gather_over_data((len(own), own_tokens, own_targets)), strict=True)
-    fillers = [MicroBatch.filler(world.device) for _ in range(max(counts) - len(own))]
-    return Work(own + fillers, sum(tokens), sum(targets))
+    *counts, tokens, targets = zip(*world.gather_over_data((*map(len, kinds), own_tokens, own_targets)), strict=True)
+    for has_media, kind, count in zip((False, True), kinds, counts, strict=True):
+        kind += [scorer.filler(has_media, world.device) for _ in range(max(count) - len(kind))]
+    return Work(kinds[0] + kinds[1], sum(tokens), sum(targets))

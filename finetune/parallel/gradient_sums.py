@@ -12,7 +12,7 @@ from finetune.parallel.stages import Link
 _BUCKET_BYTES = 2**26
 
 
-def sum_over(group: dist.ProcessGroup, device: torch.device, model: nn.Module, names: Sequence[str]) -> None:
+def sum_over(group: dist.ProcessGroup | None, device: torch.device, model: nn.Module, names: Sequence[str]) -> None:
     for bucket in _buckets(_gradients(model, names)):
         flat = torch.cat([gradient.flatten() for gradient in bucket]).to(device)
         dist.all_reduce(flat, group=group)

@@ -48,7 +48,8 @@ class InTurn:
         for each in passes:
             with nullcontext() if each is passes[-1] else self.accumulating():
                 loss = each.loss()
-                (loss * factor).backward()
+                if loss.requires_grad:  # text alone reaches no weight of a vision tower
+                    (loss * factor).backward()
             losses.append(loss.detach())
         return float(sum(losses))
 

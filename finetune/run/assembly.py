@@ -15,6 +15,7 @@ from finetune.model.adapters import check_targets
 from finetune.model.building import build_model
 from finetune.model.loading import load_config
 from finetune.model.precision import choose_precision
+from finetune.model.scorers import Scorer, VisionScorer
 from finetune.model.startup_check import choose_scorer
 from finetune.parallel.feasibility import check_layout
 from finetune.parallel.world import join_world
@@ -47,7 +48,10 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     built = build_model(settings, config, inputs.tokenizer, precision, world)
     inputs.prompt_format.apply(inputs.tokenizer, built.model.generation_config)
     samples, cadence = inputs.train_loader.dataset, inputs.cadence
-    scorer = choose_scorer(built.model, built.layout.module, precision, samples, settings, world)
+    if inputs.encoder.vision:
+        scorer: Scorer = VisionScorer(built.model, built.layout.module, precision, inputs.encoder.vision)
+    else:
+        scorer = choose_scorer(built.model, built.layout.module, precision, samples, settings, world)
     step = build_step(scorer, built.layout, precision, settings, cadence.steps_per_epoch, cadence.total_steps, world)
     state = TrainingState.of(built.model, built.layout, step.optimizer, step.loss_scale, world)
     history = resumed_history(checkpoint, state, step, inputs.description)

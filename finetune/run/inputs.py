@@ -4,6 +4,7 @@ import datetime
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from finetune.checkpoints.finding import Checkpoint
@@ -11,13 +12,17 @@ from finetune.config.data_settings import PlanSettings
 from finetune.config.schema import Settings
 from finetune.config.sources import name_of
 from finetune.data.encoding.encoder import Encoder
+from finetune.data.encoding.vision import Vision
 from finetune.data.loader import BatchLoader
+from finetune.data.media import MediaLoader
 from finetune.data.overview import describe_examples, describe_sources
 from finetune.data.preparation import Splits, load_splits
 from finetune.data.prompt_format import PromptFormat
-from finetune.errors import InputError
+from finetune.model.architectures import sees_images
 from finetune.model.loading import load_config, load_tokenizer, model_fingerprint
+from finetune.model.processor import load_processor
 from finetune.model.untrained_tokens import check_chat_tokens
+from finetune.parallel.feasibility import check_layout
 from finetune.parallel.world import World
 from finetune.run.planning import Plan, make_plan, warn_of_risks
 from finetune.run.resuming import global_batch
@@ -38,20 +43,27 @@ class Inputs:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.encoder.tokenizer
 
+    @property
+    def processor(self) -> Any:
+        """What is saved beside the model: a vision model's processor, or the tokenizer."""
+        return self.encoder.vision.processor if self.encoder.vision else self.tokenizer
+
 
 def load_inputs(settings: Settings, config: PretrainedConfig, checkpoint: Checkpoint | None, world: World) -> Inputs:
     date = world.on_main(lambda: _template_date(settings, checkpoint))
-    splits, tokenizer = _prepared_once_per_node(settings, date, world)
-    encoder = Encoder(tokenizer, settings, date)
+    splits, tokenizer, vision = _prepared_once_per_node(settings, config, date, world)
+    encoder = Encoder(tokenizer, settings, date, vision)
     plan = make_plan(settings, splits, global_batch(settings, world.data_size, checkpoint), world.data_size)
     if world.is_main:
         log_plan(plan.describe())
     warn_of_risks(plan, config, has_chat_template=bool(tokenizer.chat_template))
     description = _described(plan, world.once_per_node(lambda: model_fingerprint(settings)))
     chat_tokens = {token for part in splits.train_parts for token in part.report.special_tokens}
+    chat_tokens -= {vision.token} if vision else set()  # the image itself takes that one's place
     world.on_main(lambda: check_chat_tokens(chat_tokens, splits.prompt_format, tokenizer, config, settings))
 
-    place = (encoder.pad_token_id, world.data_rank, world.data_size)
+    load_media = MediaLoader(vision, settings.recipe("custom_dataset")) if vision else None
+    place = (encoder.pad_token_id, world.data_rank, world.data_size, load_media)
     train, evaluation = BatchLoader(splits.train, plan.train, settings.batch_size_training, *place), None
     if splits.evaluation and plan.evaluation:
         evaluation = BatchLoader(splits.evaluation, plan.evaluation, settings.val_batch_size, *place)
@@ -61,12 +73,13 @@ def load_inputs(settings: Settings, config: PretrainedConfig, checkpoint: Checkp
 def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
     """The plan of a run that starts afresh."""
     model_ranks = settings.tensor_parallel * settings.pipeline_parallel
-    data_ranks, rest = divmod(options.world_size or model_ranks, model_ranks)
-    if rest:
-        raise InputError(f"One copy of the model takes {model_ranks} processes. Give a multiple as --world_size.")
-    config, tokenizer = load_config(settings), load_tokenizer(settings)
-    splits = load_splits(settings, tokenizer, _template_date(settings, None))
-    plan = make_plan(settings, splits, global_batch(settings, data_ranks, None), data_ranks)
+    processes = options.world_size or model_ranks
+    world = World(0, processes, torch.device("cpu"), None, settings.tensor_parallel, settings.pipeline_parallel)
+    config = load_config(settings)
+    check_layout(settings, config, world)
+    tokenizer, vision = _tokenizer_and_vision(settings, config)
+    splits = load_splits(settings, tokenizer, _template_date(settings, None), vision)
+    plan = make_plan(settings, splits, global_batch(settings, world.data_size, None), world.data_size)
     warn_of_risks(plan, config, has_chat_template=bool(tokenizer.chat_template))
     return plan.describe() | ({"examples": describe_examples(splits, tokenizer, options.show)} if options.show else {})
 
@@ -76,12 +89,25 @@ def _template_date(settings: Settings, checkpoint: Checkpoint | None) -> str:
     return settings.template_date or began or datetime.date.today().isoformat()
 
 
-def _prepared_once_per_node(settings: Settings, date: str, world: World) -> tuple[Splits, PreTrainedTokenizerBase]:
+def _tokenizer_and_vision(
+    settings: Settings, config: PretrainedConfig
+) -> tuple[PreTrainedTokenizerBase, Vision | None]:
     tokenizer = load_tokenizer(settings)
+    return tokenizer, Vision(load_processor(settings, tokenizer)) if sees_images(config) else None
+
+
+def _prepared_once_per_node(
+    settings: Settings, config: PretrainedConfig, date: str, world: World
+) -> tuple[Splits, PreTrainedTokenizerBase, Vision | None]:
+    tokenizer, vision = _tokenizer_and_vision(settings, config)
     # The user's function may change the tokenizer, and only the rank that calls it would know.
-    may_change = "custom_dataset" in map(name_of, (*settings.sources, *settings.eval_sources))
-    splits, changed = world.once_per_node(lambda: (load_splits(settings, tokenizer, date), [tokenizer] * may_change))
-    return splits, changed[0] if changed else tokenizer
+    sent = [tokenizer] * ("custom_dataset" in map(name_of, (*settings.sources, *settings.eval_sources)))
+    splits, changed = world.once_per_node(lambda: (load_splits(settings, tokenizer, date, vision), sent))
+    tokenizer = changed[0] if changed else tokenizer
+    if vision:
+        vision.processor.tokenizer = tokenizer
+        vision.processor.chat_template = splits.prompt_format.chat_template or vision.processor.chat_template
+    return splits, tokenizer, vision
 
 
 def _described(plan: Plan, weights_fingerprint: str) -> dict[str, Any]:

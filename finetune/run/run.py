@@ -51,6 +51,7 @@ class Run:
         self._settings = settings
         self._embeddings_grew = built.embeddings_grew
         self._encoder = inputs.encoder
+        self._processor = inputs.processor
         self._prompt_format = inputs.prompt_format
         self._loop = loop
         self._world = loop.step.world
@@ -84,7 +85,12 @@ class Run:
             if self._settings.save_model:
                 with quiet_transformers():
                     save_final_model(
-                        self.model, self.tokenizer, self._prompt_format, self._folder.path, self._embeddings_grew, world
+                        self.model,
+                        self._processor,
+                        self._prompt_format,
+                        self._folder.path,
+                        self._embeddings_grew,
+                        world,
                     )
             return {
                 **history.epoch_averages(),

@@ -44,6 +44,8 @@ _RUN_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "prompt_format.json",
+    "processor_config.json",
+    "preprocessor_config.json",
     "additional_chat_templates",
     "checkpoint-*.superseded*",
     # Written by transformers 4, and still read.

@@ -46,7 +46,7 @@ class TrainingStep:
         torch.manual_seed(int(seeds.generate_state(1)[0]))
         learning_rate = float(self.optimizer.param_groups[0]["lr"])
         batches = loader.step_batches(index)
-        work = divide_work(batches, self.scorer.token_budget, self.layout.runner.passes_wanted, self.world)
+        work = divide_work(batches, self.scorer, self.layout.runner.passes_wanted, self.world)
         loss = grad_norm = None
         try:
             if work.target_tokens:

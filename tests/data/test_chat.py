@@ -236,7 +236,11 @@ def test_pairs_can_be_rendered_as_chat(load):
     [
         ([{"role": "robot", "content": "a"}], {}, "line 2: the role 'robot' is unknown"),
         ([*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}], {}, "line 2: a weight is neither"),
-        (chat([{"type": "image_url", "image_url": "a.png"}], "b"), {}, "line 2: a content part is of type image_url"),
+        (
+            chat([{"type": "image_url", "image_url": "a.png"}], "b"),
+            {},
+            "line 2: a message holds an image, and the model reads only text",
+        ),
         ([*chat("a"), call("f", "{oops")], {}, "line 2: a tool call's arguments is text, and not valid JSON"),
         (
             [*chat("a"), call("lookup", {}) | {"content": "I lookup."}],

@@ -28,7 +28,7 @@ def numbered_samples(lengths):
     with tempfile.NamedTemporaryFile() as file:
         with pa.ipc.new_file(file.name, SCHEMA) as writer:
             writer.write_batch(record_batch([Placed(sample, "", 0, 0) for sample in samples]))
-        return Samples([Store(Path(file.name))])
+        return Samples([Store(Path(file.name), "numbers")])
 
 
 def loaders(lengths, style, width, batch, accumulation=1, ranks=1):

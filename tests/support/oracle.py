@@ -72,7 +72,10 @@ class Oracle:
         return {
             "step": index + 1,
             "loss": loss.item(),
-            "grad_norm": torch.cat([gradient.flatten() for gradient in self.gradients().values()]).norm().item(),
+            "grad_norm": torch.cat([gradient.flatten() for gradient in self.gradients().values()])
+            .double()
+            .norm()
+            .item(),
             "tokens": sum(stop - start for _, start, stop in spans),
             "target_tokens": sum(counts),
         }

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from finetune.config.sources import exists, expanded, hub_reference
 from finetune.data.encoding.tokenizing import Tokenizing
+from finetune.data.formats.examples import IMAGE_MARK
 from finetune.errors import InputError, first_line
 
 # Stands in for an answer, to show what a template writes around one.
@@ -69,11 +70,25 @@ def _own_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
 
 
 class ChatTemplate:
-    def __init__(self, text: str, date: str, tokenizing: Tokenizing) -> None:
+    def __init__(self, text: str, date: str, tokenizing: Tokenizing, sees_images: bool) -> None:
+        self._sees_images = sees_images
         self._tokenizing = tokenizing
         self._source = _clock_stopped_at(date) + text if reads_the_date(text) else text
 
     def render(self, messages: list[dict[str, Any]], tools: list[Any], asking: bool) -> str:
+        if self._sees_images:
+            messages = [_in_parts(m) if IMAGE_MARK in m["content"] or not self._takes_text else m for m in messages]
+        return self._rendered(messages, tools, asking)
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        """Some vision templates read only lists of parts, and others would print a system turn's list as it is."""
+        try:
+            return PROBE in self._rendered([{"role": "user", "content": PROBE}], [], asking=False)
+        except TemplateRefusal:
+            return False
+
+    def _rendered(self, messages: list[dict[str, Any]], tools: list[Any], asking: bool) -> str:
         try:
             text = self._tokenizing.tokenizer.apply_chat_template(
                 messages,
@@ -104,6 +119,12 @@ class ChatTemplate:
                 "Use --chat_template plain, or the template of this model's instruct version."
             )
         return min(present, key=lambda token: (after.index(token), -len(token)), default=None)
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+    parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+    return {**message, "content": parts or [{"type": "text", "text": ""}]}
 
 
 def reads_the_date(template: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from finetune.data.encoding.chat_template import PROBE, ChatTemplate, TemplateRefusal
 from finetune.data.encoding.encoded import SPELLS_A_TOKEN
 from finetune.data.encoding.tokenizing import Tokenizing
-from finetune.data.formats.examples import Conversation, Turn
+from finetune.data.formats.examples import IMAGE_MARK, Conversation, Turn
 from finetune.data.reading.rows import Malformed
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class TurnRenderer:
         refusals = []
         for turns, changes in _rearrangements(conversation.turns):
             try:
-                return use([Turn(self.tokenizing.escaped(turn.message), turn.trained) for turn in turns]), changes
+                return use([turn._replace(message=self.tokenizing.escaped(turn.message)) for turn in turns]), changes
             except TemplateRefusal as refusal:
                 refusals.append(refusal)
         raise Malformed(f"the chat template refuses the conversation ({refusals[-1]})", _OTHER_TEMPLATE)
@@ -156,7 +156,7 @@ def _changes_to_answer(turn: Turn, answer: str) -> Iterator[str]:
 
 def _omissions(turns: list[Turn], text: str) -> Iterator[str]:
     for turn in turns:
-        if turn.role in ("system", "user") and not _holds(text, turn.content.strip()):
+        if turn.role in ("system", "user") and not all(_holds(text, part) for part in turn.content.split(IMAGE_MARK)):
             yield _LEFT_OUT.format(f"a {turn.role} turn")
 
 

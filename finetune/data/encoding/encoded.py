@@ -17,6 +17,7 @@ NO_ROOM = "the answer leaves no room for a prompt in --context_length"
 class Sample(NamedTuple):
     tokens: list[int]
     targets: list[int]  # the start and the stop of each stretch that carries loss; never position 0
+    media: tuple[bytes, ...] = ()  # as images.py stores them
 
 
 class Encoded(NamedTuple):

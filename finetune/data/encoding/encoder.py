@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,21 +14,30 @@ from finetune.data.encoding.chat_turns import TurnRenderer
 from finetune.data.encoding.encoded import Encoded, Limit
 from finetune.data.encoding.plain import PlainEncoder
 from finetune.data.encoding.tokenizing import Tokenizing
+from finetune.data.encoding.vision import Media, Vision
 from finetune.data.formats.examples import Conversation, Document, Example, Pair, Tokenized, Turn
 from finetune.data.formats.messages import MessagesFormat
 from finetune.data.formats.pairs import PairFormat, first_of
+from finetune.data.formats.pictures import with_pictures
 from finetune.data.formats.recognition import SYSTEM_COLUMNS, Format
 from finetune.data.prompt_format import PromptFormat, as_chat_template
 from finetune.data.reading.rows import RowProblem, column_key
 from finetune.errors import InputError
 
 
+class Question(NamedTuple):
+    tokens: list[int]
+    media: Media
+
+
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: Settings, date: str) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, settings: Settings, date: str, vision: Vision | None = None
+    ) -> None:
+        self.tokenizer, self.vision = tokenizer, vision
         self._tokenizing = Tokenizing(tokenizer, settings.parse_special_tokens)
         self._limit = Limit(None if settings.row_style == "concat" else settings.context_length, settings.long_rows)
-        self._plain = PlainEncoder(self._tokenizing, self._limit)
+        self._plain = PlainEncoder(self._tokenizing, self._limit, vision.token if vision else None)
         self.template = template_text(settings.chat_template, tokenizer)
         self._date = date
 
@@ -42,7 +52,10 @@ class Encoder:
         return self._date if self.template and reads_the_date(self.template) else None
 
     def identity(self) -> str:
-        return repr((self._limit, self.template, self.date)) + self._tokenizing.identity()
+        return (
+            repr((self._limit, self.template, self.date, self.vision and self.vision.identity()))
+            + self._tokenizing.identity()
+        )
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded | RowProblem]:
         encoders: dict[type, Callable[[Any], list[Encoded | RowProblem]]] = {
@@ -67,11 +80,16 @@ class Encoder:
         template = as_chat_template(prompts, bool(self._tokenizing.start)) if prompts else None
         return PromptFormat(name=found.name, prompts=prompts, chat_template=template, stop_tokens=stops)
 
-    def prompt(self, prompt_format: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> list[int]:
-        """The tokens with which training would ask: for a text, a row's cells, or a conversation's messages."""
+    def prompt(self, prompt_format: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> Question:
+        """How training would ask: for a text, a row's cells, or a conversation's messages."""
         try:
             asked = _asked(prompt_format, given)
-            return self._chat.prompt(asked) if isinstance(asked, Conversation) else self._plain.prompts([asked])[0]
+            if not isinstance(asked, Conversation):
+                return Question(self._plain.prompts([asked])[0], {})
+            if self.vision is None:
+                return Question(self._chat.prompt(asked).tokens, {})
+            tokens, _, entries = self._chat.prompt(with_pictures(asked, _cells(given), Path()))
+            return Question(tokens, self.vision.media(tokens, entries))
         except RowProblem as problem:
             raise InputError(f"Cannot answer this prompt: {problem.cause}. {problem.remedy}".strip()) from None
 
@@ -82,22 +100,26 @@ class Encoder:
                 f"The tokenizer of {self.tokenizer.name_or_path} has no chat template, as is usual for a base model. "
                 "Give --chat_template plain, which needs no new tokens, or use the model's instruct version."
             )
-        template = ChatTemplate(self.template, self._date, self._tokenizing)
-        return ChatEncoder(TurnRenderer(template, self._tokenizing), self._limit)
+        template = ChatTemplate(self.template, self._date, self._tokenizing, sees_images=self.vision is not None)
+        return ChatEncoder(TurnRenderer(template, self._tokenizing), self._limit, self.vision)
+
+
+def _cells(given: Any) -> dict[str, Any]:
+    return {column_key(name): cell for name, cell in given.items()} if isinstance(given, Mapping) else {}
 
 
 def _asked(saved: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> Pair | Conversation:
-    cells = {column_key(name): cell for name, cell in given.items()} if isinstance(given, Mapping) else {}
+    cells = _cells(given)
     system = first_of(SYSTEM_COLUMNS, cells)
     if "messages" in cells or not isinstance(given, str | Mapping):
         if not saved.is_chat:
             raise InputError("This model was not trained on conversations. Give the prompt as text.")
         return MessagesFormat("messages", system, "tools").asking(cells or {"messages": given})
     if not saved.prompts:
-        if not isinstance(given, str):
-            raise InputError("This model was not trained on columns. Give the prompt as text.")
-        user = Turn({"role": "user", "content": given}, False)
-        return Conversation([user]) if saved.is_chat else Pair(("", "text", ""), {"text": given}, "")
+        if not isinstance(text := cells.get("prompt", given), str):
+            raise InputError("This model was not trained on columns. Give the prompt as text, or under the key prompt.")
+        user = Turn({"role": "user", "content": text}, False)
+        return Conversation([user]) if saved.is_chat else Pair(("", "text", ""), {"text": text}, "")
     columns = set(saved.prompts[-1][1::2])
     if isinstance(given, str) and len(columns) > 1:
         raise InputError(f"The prompt has the columns {', '.join(sorted(columns))}. Give a dict of them.")

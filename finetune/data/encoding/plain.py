@@ -25,6 +25,7 @@ _SPLIT = "split into pieces of --context_length"
 class PlainEncoder:
     tokenizing: Tokenizing
     limit: Limit
+    image_token: int | None
 
     def prompts(self, pairs: Sequence[Pair]) -> list[list[int]]:
         """Training and generation both get their prompt tokens here."""
@@ -79,20 +80,24 @@ class PlainEncoder:
 
     def _tokenized(self, row: Tokenized, vocabulary: int) -> Encoded:
         tokens, trained = row.tokens, [False, *row.trained[1:]]
+        if self.image_token in tokens:
+            trained = [wanted and token != self.image_token for wanted, token in zip(trained, tokens, strict=True)]
         if not any(trained):
             raise Unusable("no token with a label")
         if not 0 <= min(tokens) <= max(tokens) < vocabulary:
             raise Malformed(
                 f"a token is outside the tokenizer's {vocabulary:,}", "Tokenize the data with this model's tokenizer."
             )
-        if all(trained[1:]):
+        if all(trained[1:]) and not row.media:
             return self._in_pieces(tokens, ())
         is_long = not self.limit.admits([Sample(tokens, [])])
         if is_long:
             excess, prompt = len(tokens) - self.limit.room_to_shorten(), trained.index(True)
+            if row.media:
+                raise Unusable("longer than --context_length, and its images' tokens cannot be cut")
             if prompt - excess < 2:
                 raise Unusable(NO_ROOM)
             head = (prompt - excess) // 2
             tokens, trained = tokens[:head] + tokens[head + excess :], trained[:head] + trained[head + excess :]
         edges = [index for index, (a, b) in enumerate(itertools.pairwise([*trained, False]), 1) if a != b]
-        return Encoded([Sample(tokens, edges)], (), PROMPT_SHORTENED if is_long else None)
+        return Encoded([Sample(tokens, edges, row.media)], (), PROMPT_SHORTENED if is_long else None)

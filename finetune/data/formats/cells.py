@@ -13,6 +13,8 @@ from finetune.data.reading.json_stream import DECODER, SpelledFloat
 from finetune.data.reading.limits import NESTED_TOO_DEEPLY, NESTING, RECORD_CHARACTERS, RECORD_TOO_LONG
 from finetune.data.reading.rows import Malformed
 
+IMAGE_PARTS = ("image", "image_url", "input_image")
+
 _LONGEST_PYTHON_LITERAL = 2**20
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
@@ -75,6 +77,8 @@ def _plain(value: Any, name: str, levels_left: int) -> Any:
         raise Malformed(NESTED_TOO_DEEPLY, "Remove it.")
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, Mapping) and value.get("type") in IMAGE_PARTS:
+        return dict(value)  # it may hold bytes or a PIL image
     if isinstance(value, Mapping):
         return {text_of(key, name): _plain(item, name, levels_left - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

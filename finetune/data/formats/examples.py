@@ -6,10 +6,16 @@ from typing import Any, NamedTuple, Self
 
 from finetune.data.prompt_format import Prompt
 
+IMAGE_MARK = "\ufdd6"  # a character that Unicode keeps out of text
+_IMAGE_SIZE = 2**16
+
 
 def shortened(text: str, most: int) -> str:
     """The middle goes, since the start tends to hold the task and the end the question."""
-    return text if len(text) <= most else f"{text[: (most + 1) // 2]} {text[len(text) - most // 2 :]}".strip()
+    if len(text) <= most:
+        return text
+    head, tail = (most + 1) // 2, len(text) - most // 2
+    return f"{text[:head]} {IMAGE_MARK * text.count(IMAGE_MARK, head, tail)}{text[tail:]}".strip()
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Turn(NamedTuple):
     message: dict[str, Any]  # as chat templates take it
     trained: bool
     unread_keys: tuple[str, ...] = ()
+    images: tuple[Any, ...] = ()  # one for each IMAGE_MARK in the content: as given, and later as a Picture
 
     @property
     def role(self) -> str:
@@ -65,7 +72,11 @@ class Conversation:
 
     @property
     def size(self) -> int:
-        return sum(len(turn.content) + 100 for turn in self.turns)
+        return sum(len(turn.content) + 100 for turn in self.turns) + _IMAGE_SIZE * len(self.images)
+
+    @property
+    def images(self) -> list[Any]:
+        return [image for turn in self.turns for image in turn.images]
 
     def capped(self, most: int) -> "Conversation":
         if self.pair:
@@ -87,6 +98,7 @@ class Document:
 class Tokenized:
     tokens: list[int]
     trained: list[bool]
+    media: tuple[bytes, ...] = ()
 
     @property
     def size(self) -> int:

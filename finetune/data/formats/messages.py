@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.data.formats.cells import data_of, text_of
-from finetune.data.formats.examples import Conversation, Turn
+from finetune.data.formats.cells import IMAGE_PARTS, data_of, text_of
+from finetune.data.formats.examples import IMAGE_MARK, Conversation, Turn
 from finetune.data.formats.pairs import first_of
 from finetune.data.reading.limits import MESSAGES
 from finetune.data.reading.rows import Malformed, Unusable, column_key
@@ -23,6 +23,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KNOWN_KEYS = {"role", "from", "id", "name", "weight", "tool_calls", "function_call", "tool_call_id"}
 _KNOWN_KEYS |= {*_CONTENT_KEYS, *_REASONING_KEYS}
+_IMAGE_KEYS = ("image", "image_url", "path", "url")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -104,21 +105,38 @@ def _turn(given: Any) -> Turn:
     if role == "assistant" and weight not in (0, 1, "0", "1"):
         raise Malformed("a weight is neither 0 nor 1", "Give 0 to leave a turn out of the loss, and else 1.")
     unread = tuple(key for key, value in fields.items() if key not in _KNOWN_KEYS and value not in ("", [], {}))
-    return Turn(message, role == "assistant" and weight in (1, "1"), unread)
+    return Turn(message, role == "assistant" and weight in (1, "1"), unread, _images(content))
 
 
 def _content(content: Any, role: str) -> str:
     if not isinstance(content, list | dict):
         return text_of(content, "content")
     parts = content if isinstance(content, list) else [content]
-    if role == "tool" and not (parts and all(isinstance(part, dict) and _is_text(part) for part in parts)):
-        return json.dumps(content, ensure_ascii=False)
+    is_parts = parts and all(_is_image(part) or (isinstance(part, dict) and _is_text(part)) for part in parts)
+    if role == "tool" and not is_parts:
+        return json.dumps(content, ensure_ascii=False, default=str)
     for part in parts:
-        if not (isinstance(part, str) or (isinstance(part, dict) and _is_text(part))):
+        if not (isinstance(part, str) or (isinstance(part, dict) and (_is_text(part) or _is_image(part)))):
             kind = part.get("type") if isinstance(part, dict) else None
             cause = f"a content part is of type {str(kind)[:40]}" if kind else "content is not text"
-            raise Malformed(cause, "Only text can be trained on. Write it as a string.")
-    return "".join(part if isinstance(part, str) else text_of(part["text"], "content") for part in parts)
+            raise Malformed(cause, "Only text and images can be trained on. Write it as a string.")
+    return "".join(map(_part_text, parts))
+
+
+def _part_text(part: str | Mapping[str, Any]) -> str:
+    if isinstance(part, str):
+        return part
+    return IMAGE_MARK if _is_image(part) else text_of(part["text"], "content")
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
+
+
+def _images(content: Any) -> tuple[Any, ...]:
+    """None for a part that only holds a place."""
+    parts = filter(_is_image, content if isinstance(content, list) else [content])
+    return tuple(next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None) for part in parts)
 
 
 def _is_text(part: Mapping[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from finetune.config.data_settings import FormatSettings
 from finetune.data.formats.messages import MessagesFormat
 from finetune.data.formats.pairs import ALPACA, KNOWN_PAIRS, VERBATIM, PairFormat, first_of, users_prompt
+from finetune.data.formats.pictures import IMAGE_COLUMNS
 from finetune.data.formats.sequences import TextFormat, TokensFormat
 from finetune.data.reading.rows import column_key
 from finetune.errors import InputError
@@ -24,7 +25,7 @@ _ANSWERS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.a
 
 
 class Recogniser:
-    def __init__(self, settings: FormatSettings) -> None:
+    def __init__(self, settings: FormatSettings, sees_images: bool = False) -> None:
         self._flags = {
             flag: column_key(column)
             for flag in ("prompt_column", "response_column", "messages_column", "text_column")
@@ -32,11 +33,15 @@ class Recogniser:
         }
         template, ask = settings.prompt_template, self._flags.get("prompt_column")
         self._prompt = users_prompt(template, ask) if template else None
-        self._is_chat = settings.as_chat or settings.chat_template is not None
+        self._is_chat = settings.as_chat or settings.chat_template is not None or sees_images
+        self._image_columns = set(IMAGE_COLUMNS) if sees_images else set()
 
     def used_columns(self, columns: Collection[str]) -> set[str]:
         found = self._format(columns)
-        return found.columns & set(columns) if found else set()
+        return self.columns_of(found) & set(columns) if found else set()
+
+    def columns_of(self, found: Format) -> set[str]:
+        return found.columns | (self._image_columns if isinstance(found, MessagesFormat | PairFormat) else set())
 
     def recognise(self, table: str, rows: Sequence[Mapping[str, Any]]) -> Format:
         """From the table's first rows."""

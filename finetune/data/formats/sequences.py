@@ -9,6 +9,7 @@ from finetune.data.formats.examples import Document, Tokenized
 from finetune.data.reading.rows import Malformed, Unusable
 
 NO_LOSS = -100
+MEDIA_COLUMN = "\ufdd6media"  # where the rows of a custom collator say how to get their images
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
@@ -40,12 +41,12 @@ class TokensFormat:
 
     @property
     def columns(self) -> set[str]:
-        return {"input_ids", "labels", "attention_mask", *_LOSS_MASKS}
+        return {"input_ids", "labels", "attention_mask", MEDIA_COLUMN, *_LOSS_MASKS}
 
     def example(self, cells: Mapping[str, Any]) -> Tokenized:
         if not (tokens := _integers(cells, "input_ids")):
             raise Unusable("no input_ids")
-        given = {name: _integers(cells, name) for name in self.columns - {"input_ids"} if name in cells}
+        given = {name: _integers(cells, name) for name in self.columns - {"input_ids", MEDIA_COLUMN} if name in cells}
         for name, values in given.items():
             if len(values) != len(tokens):
                 raise Malformed(f"{name} and input_ids differ in length", "Give one value for each token.")
@@ -56,7 +57,8 @@ class TokensFormat:
         real = [index for index, bit in enumerate(given.get("attention_mask", [1] * len(tokens))) if bit]
         if any(trained[index] and labels[index] != tokens[index] for index in real):
             raise Malformed("a label is not its token", f"Do not shift labels: each is its own token, or {NO_LOSS}.")
-        return Tokenized([tokens[index] for index in real], [trained[index] for index in real])
+        media = (cells[MEDIA_COLUMN],) if isinstance(cells.get(MEDIA_COLUMN), bytes) else ()
+        return Tokenized([tokens[index] for index in real], [trained[index] for index in real], media)
 
 
 def _integers(cells: Mapping[str, Any], name: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -29,6 +30,7 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     name: str
     rows: Iterator[Row]
+    folder: Path = Path()  # what its images' paths are relative to
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Reading:
     # Says something about the source as a whole. Not logged at once, since a cached start has to say it too.
     remark: Callable[[str], None]
     sheet: str | None = None
+
+
+def in_source(source: str, place: str) -> str:
+    """A place in a source of several files names its own."""
+    return f"{source}, {place}" if place.startswith(("line ", "row ")) else place
 
 
 def column_key(header: object) -> str:
