@@ -1,8 +1,9 @@
 """The part of the schema that says which model is tuned, and which of its weights."""
 
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from finetune.config.section import Names, Section, Text
 
@@ -10,13 +11,42 @@ if TYPE_CHECKING:
     from finetune.config.schema import Settings
 
 
+def _quantization_name(value: Any) -> Any:
+    """llama-cookbook's `quantization` was once a boolean."""
+    spelled = str(value).lower()
+    return {"true": "8bit", "false": None, "none": None, "null": None, "~": None, "": None}.get(spelled, spelled)
+
+
+def _dtype_name(value: Any) -> Any:
+    """llama-cookbook's users write `torch.bfloat16`, or pass that object."""
+    spelled = str(value).lower().removeprefix("torch.")
+    return {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(spelled, spelled)
+
+
+Quantization = Annotated[Literal["4bit", "8bit"] | None, BeforeValidator(_quantization_name)]
+ComputeDtype = Annotated[Literal["auto", "bf16", "fp16", "fp32"], BeforeValidator(_dtype_name)]
+StorageDtype = Annotated[Literal["bf16", "fp16", "fp32", "uint8"], BeforeValidator(_dtype_name)]
+
+
 class ModelSettings(Section):
     """Model"""
 
     model_name: Text = Field(description="Hub id or folder of the model to tune, such as HuggingFaceTB/SmolLM2-135M")
     tokenizer_name: Text | None = Field(None, description="Hub id or folder of the tokenizer, if not the model's own")
-    use_peft: bool = Field(False, description="Train a LoRA adapter instead of all the weights")
-    peft_method: Literal["lora"] = Field("lora", description="The kind of adapter")
+    add_tokens: Names | None = Field(None, description="New tokens for the tokenizer. LoRA trains their rows too")
+    use_peft: bool = Field(False, description="Train an adapter instead of all the weights")
+    peft_method: Literal["lora", "llama_adapter"] = Field("lora", description="The kind of adapter")
+    from_peft_checkpoint: Text | None = Field(
+        None, description="Folder or Hub id of a saved adapter to go on training, with its own config"
+    )
+    quantization: Quantization = Field(
+        None, description="Hold the frozen layers in 4bit or 8bit (QLoRA). The bare flag means 8bit"
+    )
+    freeze_layers: bool = Field(False, description="Leave the first decoder layers as they are")
+    num_freeze_layers: int = Field(1, ge=0, description="How many layers --freeze_layers means")
+    freeze_LLM_only: bool = Field(
+        False, description="Of a vision model, train only the vision tower, the projector and cross-attention"
+    )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model")
 
 
@@ -27,21 +57,77 @@ class LoraSettings(Section):
     lora_alpha: int = Field(32, ge=1, description="The adapter's output is scaled by lora_alpha / r")
     lora_dropout: float = Field(0.05, ge=0, lt=1, description="Dropout on the adapter's input")
     target_modules: Names = Field(("q_proj", "v_proj"), description="Layers to adapt, or all-linear")
+    modules_to_save: Names | None = Field(None, description="Modules to train whole, and save with the adapter")
+    use_dora: bool = Field(False, description="DoRA: also train the length of each adapted row")
+    use_rslora: bool = Field(False, description="rsLoRA: scale by lora_alpha over the square root of r")
     bias: Literal["none", "all", "lora_only"] = Field("none", description="Which of the model's biases to train too")
     task_type: Literal["CAUSAL_LM"] = Field("CAUSAL_LM", description="peft's task type")
     inference_mode: bool = Field(False, description="peft's switch to freeze the adapter; it must stay false")
 
 
-MODEL_GROUPS: dict[str, type[Section]] = {"lora_config": LoraSettings}
+class LlamaAdapterSettings(Section):
+    """LLaMA-Adapter, with --use_peft --peft_method llama_adapter"""
+
+    adapter_len: int = Field(10, ge=1, description="Learned prompt vectors in each adapted layer")
+    adapter_layers: int = Field(30, ge=1, description="How many of the last layers get them")
+
+
+class QuantizationSettings(Section):
+    """QLoRA, with --quantization 4bit"""
+
+    quant_type: Literal["fp4", "nf4"] = Field("fp4", description="The 4-bit number format. nf4 is usually closer")
+    compute_dtype: ComputeDtype = Field("auto", description="The same as --mixed_precision, which auto follows")
+    use_double_quant: bool = Field(False, description="Quantise the scales too, which saves 0.4 bits a weight")
+    quant_storage: StorageDtype = Field("bf16", description="No effect: the bits are held as bytes in every layout")
+
+
+MODEL_GROUPS: dict[str, type[Section]] = {
+    "lora_config": LoraSettings,
+    "llama_adapter_config": LlamaAdapterSettings,
+    "quantization_config": QuantizationSettings,
+}
 
 
 class ModelGroups(ModelSettings):
     lora_config: LoraSettings = Field(default_factory=LoraSettings)
+    llama_adapter_config: LlamaAdapterSettings = Field(default_factory=LlamaAdapterSettings)
+    quantization_config: QuantizationSettings = Field(default_factory=QuantizationSettings)
 
     def model_needs(self) -> dict[str, tuple[bool, str]]:
         """For settings that depend on another: whether they are in effect, and what that takes."""
-        return dict.fromkeys(("lora_config", "peft_method"), (self.use_peft, "--use_peft"))
+
+        def adapter(chosen: bool, flags: str) -> tuple[bool, str]:
+            if self.from_peft_checkpoint:
+                return False, "a new adapter: --from_peft_checkpoint brings its own config"
+            return self.use_peft and chosen, flags if self.use_peft else "--use_peft"
+
+        return {
+            "peft_method": adapter(True, "--use_peft"),
+            "lora_config": adapter(self.peft_method == "lora", "--peft_method lora"),
+            "llama_adapter_config": adapter(self.peft_method == "llama_adapter", "--peft_method llama_adapter"),
+            "quantization_config": (self.quantization == "4bit", "--quantization 4bit"),
+            "num_freeze_layers": (self.freeze_layers, "--freeze_layers"),
+        }
 
     def refuse_model_contradictions(self, settings: "Settings") -> None:
+        for contradiction in self._contradictions(settings):
+            raise ValueError(contradiction)
+
+    def _contradictions(self, settings: "Settings") -> Iterator[str]:
         if self.use_peft and self.lora_config.inference_mode:
-            raise ValueError("--lora_config.inference_mode freezes the adapter, so nothing would train. Leave it out.")
+            yield "--lora_config.inference_mode freezes the adapter, so nothing would train. Leave it out."
+        if self.from_peft_checkpoint and not self.use_peft:
+            yield "--from_peft_checkpoint goes on training an adapter. Add --use_peft."
+        if self.quantization and not self.use_peft:
+            yield "--quantization freezes the weights, so only an adapter can train. Add --use_peft."
+        if self.quantization and settings.tensor_parallel > 1:
+            yield "--tensor_parallel cannot split quantised weights. Use --quantization 4bit with --enable_fsdp."
+        if self.quantization == "8bit" and (settings.enable_fsdp or settings.pipeline_parallel > 1):
+            yield "8-bit weights cannot be sharded or cut into stages. Use --quantization 4bit."
+        if self.freeze_layers and self.freeze_LLM_only:
+            yield "--freeze_LLM_only already decides which layers train. Leave out --freeze_layers."
+        for flag in ("freeze_layers", "freeze_LLM_only"):
+            if self.use_peft and getattr(self, flag):
+                yield f"--{flag} chooses among the model's own weights, which --use_peft freezes. Give one of them."
+        if self.freeze_LLM_only and self.add_tokens:
+            yield "--freeze_LLM_only freezes the rows of --add_tokens. Use --use_peft in its place."
