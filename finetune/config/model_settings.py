@@ -1,6 +1,8 @@
 """The part of the schema that says which model is tuned, and which of its weights."""
 
+import ast
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -23,6 +25,17 @@ def _dtype_name(value: Any) -> Any:
     return {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(spelled, spelled)
 
 
+def _token_list(value: Any) -> Any:
+    """Unlike in other lists, brackets and quotes may be a token's own."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("['", '["')):
+        with suppress(SyntaxError):
+            return ast.literal_eval(value)
+    return [token.strip() for token in value.split(",") if token.strip()]
+
+
+Tokens = Annotated[tuple[Text, ...], BeforeValidator(_token_list), Field(min_length=1)]
 Quantization = Annotated[Literal["4bit", "8bit"] | None, BeforeValidator(_quantization_name)]
 ComputeDtype = Annotated[Literal["auto", "bf16", "fp16", "fp32"], BeforeValidator(_dtype_name)]
 StorageDtype = Annotated[Literal["bf16", "fp16", "fp32", "uint8"], BeforeValidator(_dtype_name)]
@@ -33,7 +46,7 @@ class ModelSettings(Section):
 
     model_name: Text = Field(description="Hub id or folder of the model to tune, such as HuggingFaceTB/SmolLM2-135M")
     tokenizer_name: Text | None = Field(None, description="Hub id or folder of the tokenizer, if not the model's own")
-    add_tokens: Names | None = Field(None, description="New tokens for the tokenizer. LoRA trains their rows too")
+    add_tokens: Tokens | None = Field(None, description="New tokens for the tokenizer. LoRA trains their rows too")
     use_peft: bool = Field(False, description="Train an adapter instead of all the weights")
     peft_method: Literal["lora", "llama_adapter"] = Field("lora", description="The kind of adapter")
     from_peft_checkpoint: Text | None = Field(
@@ -76,7 +89,7 @@ class QuantizationSettings(Section):
     """QLoRA, with --quantization 4bit"""
 
     quant_type: Literal["fp4", "nf4"] = Field("fp4", description="The 4-bit number format. nf4 is usually closer")
-    compute_dtype: ComputeDtype = Field("auto", description="The same as --mixed_precision, which auto follows")
+    compute_dtype: ComputeDtype = Field("auto", description="The dtype of computation. auto follows --mixed_precision")
     use_double_quant: bool = Field(False, description="Quantise the scales too, which saves 0.4 bits a weight")
     quant_storage: StorageDtype = Field("bf16", description="No effect: the bits are held as bytes in every layout")
 
@@ -92,6 +105,10 @@ class ModelGroups(ModelSettings):
     lora_config: LoraSettings = Field(default_factory=LoraSettings)
     llama_adapter_config: LlamaAdapterSettings = Field(default_factory=LlamaAdapterSettings)
     quantization_config: QuantizationSettings = Field(default_factory=QuantizationSettings)
+
+    @property
+    def quantised_compute(self) -> str:
+        return self.quantization_config.compute_dtype if self.quantization == "4bit" else "auto"
 
     def model_needs(self) -> dict[str, tuple[bool, str]]:
         """For settings that depend on another: whether they are in effect, and what that takes."""
@@ -122,8 +139,14 @@ class ModelGroups(ModelSettings):
             yield "--quantization freezes the weights, so only an adapter can train. Add --use_peft."
         if self.quantization and settings.tensor_parallel > 1:
             yield "--tensor_parallel cannot split quantised weights. Use --quantization 4bit with --enable_fsdp."
-        if self.quantization == "8bit" and (settings.enable_fsdp or settings.pipeline_parallel > 1):
-            yield "8-bit weights cannot be sharded or cut into stages. Use --quantization 4bit."
+        if self.quantization == "8bit" and settings.enable_fsdp:
+            yield "--quantization 8bit does not run with --enable_fsdp. Use --quantization 4bit."
+        others = {settings.requested_precision, settings.weights_dtype} & {"bf16", "fp16"}
+        if self.quantised_compute != "auto" and (other := others - {self.quantised_compute}):
+            yield (
+                f"--quantization_config.compute_dtype {self.quantised_compute} contradicts the {min(other)} that "
+                "--mixed_precision or --model_dtype asks for. Give one of them."
+            )
         if self.freeze_layers and self.freeze_LLM_only:
             yield "--freeze_LLM_only already decides which layers train. Leave out --freeze_layers."
         for flag in ("freeze_layers", "freeze_LLM_only"):

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -9,6 +10,7 @@ from finetune.config.export_settings import ExportSettings
 from finetune.config.sources import listed
 from finetune.export.conversation import render
 from finetune.export.trained import Trained
+from finetune.tracking.console import counted
 from finetune.weights.rule_syntax import Rule
 
 _USAGE = {
@@ -45,12 +47,10 @@ def model_card(trained: Trained, settings: ExportSettings, rules: list[Rule]) ->
 
 def _training(trained: Trained) -> dict[str, object]:
     origin = trained.origin
-    settings, lora = origin.run["settings"], origin.run["settings"]["lora_config"]
+    settings = origin.run["settings"]
     facts = {
         "data": ", ".join(Path(source).name for source in listed(settings["dataset"])),
-        "method": f"LoRA of rank {lora['r']} on {', '.join(lora['target_modules'])}"
-        if settings["use_peft"]
-        else "all weights",
+        "method": _method(origin.run),
         "steps": origin.steps or origin.run["plan"]["steps"],
         "learning rate": settings["lr"],
     }
@@ -59,6 +59,25 @@ def _training(trained: Trained) -> dict[str, object]:
         if step in losses:
             facts[label] = round(losses[step], 4)
     return facts
+
+
+def _method(run: dict[str, Any]) -> str:
+    settings = run["settings"]
+    if settings.get("freeze_LLM_only"):
+        return "all weights but the language model's"
+    if settings.get("freeze_layers"):
+        return f"all weights but those of the first {counted(settings['num_freeze_layers'], 'layer')}"
+    if not settings["use_peft"]:
+        return "all weights"
+    adapter = run.get("adapter", settings["lora_config"])
+    if "adapter_len" in adapter:
+        method = f"LLaMA-Adapter of length {adapter['adapter_len']} on {counted(adapter['adapter_layers'], 'layer')}"
+    else:
+        targets = ", ".join(listed(adapter["target_modules"]))
+        method = f"{'DoRA' if adapter.get('use_dora') else 'LoRA'} of rank {adapter['r']} on {targets}"
+    bits = settings.get("quantization")
+    kind = settings["quantization_config"]["quant_type"] if bits == "4bit" else "int8"
+    return f"{method}, over {kind} weights" if bits else method
 
 
 def _fenced(text: str, language: str) -> str:

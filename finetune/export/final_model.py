@@ -12,7 +12,6 @@ from finetune.errors import TrainingError, first_line
 from finetune.export.pretrained import (
     adapter_names,
     in_stored_form,
-    stored_adapter_name,
     ties_of,
     without_repeats,
     write_adapter,
@@ -23,7 +22,7 @@ from finetune.export.staging import flush_files, move_files, staging_in
 from finetune.parallel.world import World
 from finetune.weights.gather import Gatherer
 from finetune.weights.lazy import Plan, stream
-from finetune.weights.names import named_tensors
+from finetune.weights.names import named_tensors, stored_adapter_name
 
 _BYTES_PER_GATHER = 2**28
 

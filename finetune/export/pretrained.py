@@ -88,13 +88,16 @@ def adapter_names(model: PeftModel, embeddings_grew: bool) -> list[str]:
     for find in (model.get_input_embeddings, model.get_output_embeddings) if embeddings_grew else ():
         with suppress(AttributeError, NotImplementedError):  # another pipeline stage has it
             grown.update(nn.Module.parameters(find()))
-    tensors = named_tensors(model).items()
-    return [name for name, tensor in tensors if tensor.requires_grad or tensor in grown or ".lora_" in name]
-
-
-def stored_adapter_name(name: str) -> str:
-    """peft leaves the adapter's own name out of its file."""
-    return re.sub(r"(\.lora_\w+)\.default\b", r"\1", name)
+    # peft stores the trained rows of a tied embedding once, and has no use for what modules_to_save replaces.
+    tied = [
+        f"{name}.trainable_tokens_" for name, layer in model.named_modules() if getattr(layer, "tied_adapter", None)
+    ]
+    return [
+        name
+        for name, tensor in named_tensors(model).items()
+        if (tensor.requires_grad or tensor in grown or ".lora_" in name or ".modules_to_save." in name)
+        and not (name.startswith(tuple(tied)) or ".original_module." in name)
+    ]
 
 
 def write_adapter(folder: Path, model: PeftModel, plan: Plan, tensors: Tensors) -> None:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 import xxhash
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -17,9 +17,10 @@ from finetune.config.schema import Settings
 from finetune.config.sources import listed
 from finetune.errors import InputError
 from finetune.export.origin import Origin
-from finetune.export.pretrained import adapter_names, stored_adapter_name
-from finetune.model.adapters import add_lora
+from finetune.export.pretrained import adapter_names
+from finetune.model.adapters import add_adapter, lora_config
 from finetune.model.architectures import saved_names, sees_images, vocabulary_size
+from finetune.model.freezing import freeze
 from finetune.model.hub import loading
 from finetune.model.loading import (
     check_coverage,
@@ -33,14 +34,25 @@ from finetune.model.loading import (
 )
 from finetune.model.meta_loading import empty_model
 from finetune.model.processor import load_processor
+from finetune.model.quantising import packings
+from finetune.model.saved_adapter import saved_tensors
+from finetune.model.token_rows import check_rows_exist, has_unsaved_rows
 from finetune.weights.lazy import Lazy, Plan
-from finetune.weights.merging import lora_updates, merged, plain_name
-from finetune.weights.names import named_tensors, without_wrappers
+from finetune.weights.merging import changes_of, merged, plain_name
+from finetune.weights.names import named_tensors, stored_adapter_name, without_wrappers
+from finetune.weights.quantised import Packing, kernels
 from finetune.weights.stored import in_checkpoint, in_files
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The run's settings that say which model was trained.
+_OF_AN_ADAPTER = ("use_peft", "quantization", "quantization_config")
+_OF_A_CHECKPOINT = (
+    *_OF_AN_ADAPTER,
+    *("model_name", "tokenizer_name", "add_tokens", "parse_special_tokens", "lora_config", "from_peft_checkpoint"),
+    *("freeze_layers", "num_freeze_layers", "freeze_LLM_only"),
+)
 
 
 @dataclass(frozen=True)
@@ -60,20 +72,21 @@ class Trained:
         `dtype` is for all of them, and `merged_dtype` only for those that an adapter changes.
         """
         if self.adapted is None:
-            return self._filled(self._own_tensors(dtype), named_tensors(self.transformer), dtype)
+            frozen_dtype = self.base_dtype if self.origin.is_checkpoint else dtype
+            return _cast(self._filled(self._own_tensors(dtype), named_tensors(self.transformer), frozen_dtype), dtype)
+        changes = changes_of(self.adapted)
         plan = self._filled(self._own_tensors(None), named_tensors(self.adapted), self.base_dtype)
         dtype = dtype or self.base_dtype or next(iter(plan.values())).meta.dtype
-        plain = merged(plan, lora_updates(self.adapted), merged_dtype or dtype)
-        if merged_dtype:
-            return plain
-        cast_once = {lazy: lazy.to(dtype) if lazy.meta.is_floating_point() else lazy for lazy in plain.values()}
-        return {name: cast_once[lazy] for name, lazy in plain.items()}
+        for layer, packing in packings(self.adapted, self.base, self.base_dtype or dtype).items():
+            plan[f"{layer}.weight"] = _as_trained_on(plan[f"{layer}.weight"], packing)
+        plain = merged(plan, changes, merged_dtype or dtype)
+        return plain if merged_dtype else _cast(plain, dtype)
 
     def adapter_plan(self, dtype: torch.dtype | None) -> Plan:
         """The tensors of peft's file."""
         assert self.adapted is not None
         tensors, own = named_tensors(self.adapted), self._own_tensors(dtype)
-        names = {*adapter_names(self.adapted, vocabulary_size(self.transformer.config) > self.stored_rows), *own}
+        names = {*adapter_names(self.adapted, has_unsaved_rows(self.transformer, self.stored_rows)), *own}
         plan = self._filled(own, {name: t for name, t in tensors.items() if name in names}, self.base_dtype)
         return {stored_adapter_name(name): lazy.to(dtype or lazy.meta.dtype) for name, lazy in plan.items()}
 
@@ -83,12 +96,20 @@ class Trained:
         if self.origin.is_checkpoint:
             stored = in_checkpoint(path, dtype).items()
             weights = {key.removeprefix("model."): lazy for key, lazy in stored if key.startswith("model.")}
-            return {without_wrappers(name): lazy for name, lazy in weights.items()}
+            return self._brought_embeddings() | {without_wrappers(name): lazy for name, lazy in weights.items()}
         if self.adapted is None:
             return {}
         names = {stored_adapter_name(name): name for name in named_tensors(self.adapted)}
         in_file = in_files([path / "adapter_model.safetensors"], dtype)
         return {names.get(name, name): lazy for name, lazy in in_file.items()}
+
+    def _brought_embeddings(self) -> Plan:
+        """The frozen tensors of the adapter that the run started from, which a checkpoint does not repeat."""
+        if self.adapted is None or not self.origin.run.get("needs_first_adapter"):
+            return {}
+        tensors = named_tensors(self.adapted)
+        saved = saved_tensors(self.adapted, self.base)
+        return {name: lazy for name, lazy in saved.items() if not tensors[name].requires_grad}
 
     def _filled(self, own: Plan, tensors: dict[str, torch.Tensor], dtype: torch.dtype | None) -> Plan:
         """A source for each of the tensors: the origin's own if it has one, and otherwise the base model's."""
@@ -163,14 +184,25 @@ def open_trained(origin: Origin, settings: ExportSettings) -> Trained:
     if origin.prompt_format:
         origin.prompt_format.apply(tokenizer, transformer.generation_config)
     processor.chat_template = tokenizer.chat_template
+    freeze(transformer, base)
     adapted = None
-    if adapter:
+    if adapter := adapter or (lora_config(base) if base.use_peft else None):  # older checkpoints have only settings
+        check_rows_exist(adapter, tokenizer)
         adapter.base_model_name_or_path = model_location(base)
         with loading("adapter", str(origin.path)):
-            adapted = cast(PeftModel, get_peft_model(transformer, adapter))
-    elif base.use_peft:
-        adapted = add_lora(transformer, base)
+            adapted = add_adapter(transformer, adapter)
     return Trained(origin, base, base_dtype, transformer, adapted, tokenizer, processor, stored_rows)
+
+
+def _cast(plan: Plan, dtype: torch.dtype | None) -> Plan:
+    cast_once = {lazy: lazy.to(dtype) if dtype and lazy.meta.is_floating_point() else lazy for lazy in plan.values()}
+    return {name: cast_once[lazy] for name, lazy in plan.items()}
+
+
+def _as_trained_on(weight: Lazy, packing: Packing) -> Lazy:
+    """A QLoRA adapter has learned the errors of quantisation too, so it is merged into weights that have them."""
+    kernels()
+    return Lazy(weight.meta.float(), lambda values: packing.unpack(packing.pack(values)), (weight,))
 
 
 def _matched(tensors: dict[str, torch.Tensor], stored: Plan) -> Plan:
@@ -189,6 +221,8 @@ def _digest(lazy: Lazy) -> bytes:
 
 
 def _adapter_config(origin: Origin) -> PeftConfig | None:
+    if origin.is_checkpoint and "adapter" in origin.run:
+        return cast(PeftConfig, PeftConfig.from_peft_type(**origin.run["adapter"]))
     if origin.is_checkpoint or not (origin.path / "adapter_config.json").is_file():
         return None
     with loading("adapter", str(origin.path)):
@@ -202,9 +236,10 @@ def _base_settings(origin: Origin, adapter: PeftConfig | None, settings: ExportS
     stored = origin.run.get("settings", {})
     values: dict[str, Any] = {"model_name": str(origin.path)}
     if origin.is_checkpoint:
-        values = {name: stored[name] for name in ("model_name", "tokenizer_name", "use_peft", "lora_config")}
+        values = {name: stored[name] for name in _OF_A_CHECKPOINT if name in stored}
     elif adapter:
         values["model_name"] = adapter.base_model_name_or_path or stored.get("model_name")
+        values |= {name: stored[name] for name in _OF_AN_ADAPTER if name in stored}
     elif settings.model_name:
         raise InputError(f"{origin.path} holds a whole model, which needs no base. Leave out --model_name.")
     if tokenizer := origin.saved_tokenizer():

@@ -18,6 +18,13 @@ def auto_class(config: PretrainedConfig) -> Any:
     return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
 
 
+def skeleton(config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """The model's modules, with no memory for their tensors."""
+    with torch.device("meta"):
+        model: PreTrainedModel = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    return model
+
+
 def vocabulary_size(config: PretrainedConfig) -> int:
     """The rows of the head."""
     return int(config.get_text_config().vocab_size)

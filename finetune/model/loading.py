@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import AddedToken
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -29,7 +30,10 @@ log = logging.getLogger(__name__)
 def load_config(settings: Settings) -> PretrainedConfig:
     name = model_location(settings)
     if Path(name, "adapter_config.json").is_file():
-        raise InputError(f"{name} holds an adapter, not a whole model. Give its base model as --model_name.")
+        raise InputError(
+            f"{name} holds an adapter, not a whole model. Give its base model as --model_name; "
+            "to train the adapter further, add it as --from_peft_checkpoint."
+        )
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote, or a Hub id.")
     with loading("config", name):
@@ -49,7 +53,24 @@ def load_config(settings: Settings) -> PretrainedConfig:
 
 
 def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
-    name = _location(settings.tokenizer_name or settings.model_name)
+    tokenizer = _saved_tokenizer(_location(settings.tokenizer_name or settings.model_name), settings)
+    adapter = settings.from_peft_checkpoint and _location(settings.from_peft_checkpoint)
+    if adapter and not settings.tokenizer_name and Path(adapter, "tokenizer_config.json").is_file():
+        tokenizer = max(tokenizer, _saved_tokenizer(adapter, settings), key=len)  # the adapter may have added tokens
+    special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    for token in settings.add_tokens or ():
+        if token not in special:
+            # Not marked as special, since data that spells such a token is read as text, and decoding hides it.
+            tokenizer.add_tokens([AddedToken(token, normalized=False, special=False)])
+        elif not settings.parse_special_tokens:
+            raise InputError(
+                f"--add_tokens names {token}, which is a special token already, so its spelling in your data is "
+                "read as text. Add --parse_special_tokens, or choose another spelling."
+            )
+    return tokenizer
+
+
+def _saved_tokenizer(name: str, settings: Settings) -> PreTrainedTokenizerBase:
     with loading("tokenizer", name):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             name, trust_remote_code=settings.trust_remote_code

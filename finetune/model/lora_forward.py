@@ -9,13 +9,14 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 
 from finetune.parallel.layout import local_operand
+from finetune.weights.quantised import QuantisedLinear
 
 
 def is_plain_lora(layer: nn.Module) -> bool:
     """Whether `lora_forward` computes the same as this layer's own."""
     return (
         type(layer) is LoraLinear
-        and type(layer.base_layer) is nn.Linear
+        and type(layer.base_layer) in (nn.Linear, QuantisedLinear)
         and not (layer.disable_adapters or layer.merged or layer.lora_variant)
         and list(layer.lora_A) == layer.active_adapters
         and not any(layer.lora_bias.values())

@@ -14,6 +14,7 @@ from finetune.errors import InputError
 from finetune.model.architectures import auto_class, saved_names
 from finetune.model.hub import loading
 from finetune.model.loading import check_coverage, grown, model_files, model_location
+from finetune.weights.quantised import QuantisedLinear
 from finetune.weights.sources import DcpSource, SafetensorsSource, WeightSource, assign
 
 
@@ -35,7 +36,7 @@ def open_weights(settings: Settings) -> WeightSource:
     files = model_files(settings)
     if files[0].suffix != ".safetensors":
         raise InputError(
-            f"{settings.model_name} has no safetensors files, from which each process could read its slices. "
+            f"{settings.model_name} has no safetensors files, which could be read one slice at a time. "
             "Load it with transformers, and write it again with save_pretrained."
         )
     with loading("weights", model_location(settings)):
@@ -73,17 +74,31 @@ def materialise(
     model: nn.Module, stored_names: Mapping[str, str], source: WeightSource, home: torch.device, device: torch.device
 ) -> None:
     """Allocate the shards at `home` and fill those that have a stored name. Buffers go where the model computes."""
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    model.to_empty(device=home)
-    for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer.to(device))
+    _allocate(model, home, device)
     tensors = model.state_dict(keep_vars=True)
     targets = {stored: tensors[name] for name, stored in stored_names.items() if name in tensors}
     for stored in [stored for stored, target in targets.items() if source.shapes[stored] != target.shape]:
         target = targets.pop(stored)
         assign(target, grown(_whole(source, stored, target.dtype), len(target)))
     source.load_into(targets)
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantisedLinear):  # one matrix at a time, and whole, since its scales span the shards
+            weight = _whole(source, stored_names[f"{name}.weight"], layer.packing.dtype)
+            assign(layer.packed, layer.packing.pack(weight.to(device)))
+
+
+def _allocate(model: nn.Module, home: torch.device, device: torch.device) -> None:
+    """`to_empty` would discard the buffers' values, and untie weights that are not sharded."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    first_names = {weight: name for name, weight in model.named_parameters()}
+    sources = {name: first_names[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+    del first_names  # a tensor that is still referred to cannot be swapped
+    model.to_empty(device=home)
+    restored = {name: buffer.to(device) for name, buffer in buffers.items() if not buffer.is_meta}
+    restored |= {name: model.get_parameter(first) for name, first in sources.items() if name != first}
+    for name, tensor in restored.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, tensor)
 
 
 def _whole(source: WeightSource, name: str, dtype: torch.dtype) -> torch.Tensor:

@@ -26,6 +26,8 @@ class Precision:
 
 def choose_precision(settings: Settings, device: torch.device) -> Precision:
     requested, stored = settings.requested_precision, _DTYPES.get(settings.weights_dtype)
+    if settings.quantised_compute != "auto":
+        requested = settings.quantised_compute
     if requested in _DTYPES:
         compute = _DTYPES[requested]
     elif stored in (torch.bfloat16, torch.float16):

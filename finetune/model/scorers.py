@@ -20,6 +20,7 @@ from finetune.model.head import target_losses
 from finetune.model.hub import quiet_transformers
 from finetune.model.lora_forward import is_plain_lora, lora_forward
 from finetune.model.precision import Precision
+from finetune.model.token_rows import has_plain_rows, rows_forward
 from finetune.parallel.layout import Pass
 from finetune.parallel.stages import StandIn
 
@@ -28,6 +29,7 @@ Model = PreTrainedModel | PeftModel
 _FASTER_FORWARDS: list[tuple[Callable[[nn.Module], bool], Callable[[Any, torch.Tensor], torch.Tensor]]] = [
     (is_plain_lora, lora_forward),
     (is_plain_norm, norm_forward),
+    (has_plain_rows, rows_forward),
 ]
 
 

@@ -10,7 +10,6 @@ from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizer
 
 from finetune.config.schema import Settings
 from finetune.data.prompt_format import PromptFormat
-from finetune.errors import InputError
 from finetune.model.architectures import embedding_rows, vocabulary_size
 from finetune.model.hub import loading
 from finetune.model.loading import model_files, model_location
@@ -22,16 +21,16 @@ _VANISHED = 0.01  # of an ordinary row's norm
 _SAME, _ALIKE = 0.99999, 0.99  # cosine
 
 
-def check_chat_tokens(
+def untrained_chat_tokens(
     used: Collection[int],
     prompt_format: PromptFormat,
     tokenizer: PreTrainedTokenizerBase,
     config: PretrainedConfig,
     settings: Settings,
-) -> None:
-    frozen = [end for end in _ENDS if end not in settings.lora_config.target_modules]
-    if not (used and settings.use_peft and frozen):
-        return
+) -> set[int]:
+    """Those of the `used` tokens that an adapter has to learn from nothing."""
+    if not (used and settings.use_peft):
+        return set()
     text_config = config.get_text_config()
     stops = _listed(text_config.eos_token_id)
     with suppress(OSError):
@@ -41,34 +40,27 @@ def check_chat_tokens(
     likeness = _SAME if set(prompt_format.stop_tokens) <= stops else _ALIKE
     untrained = {token for token in used if token >= embedding_rows(config)}
     added = sorted(token for token in tokenizer.get_added_vocab().values() if token < vocabulary_size(config))
-    for rows, ordinary_norm in _rows_of(added, frozen, settings):
+    for rows, ordinary_norm in _rows_of(added, settings):
         directions = functional.normalize(rows.double())
         for index, token in enumerate(added):
             if token in used and token not in own:
                 has_twin = int((directions @ directions[index] > likeness).sum()) > 1
                 if has_twin or rows[index].norm() < _VANISHED * ordinary_norm:
                     untrained.add(token)
-    if untrained:
-        names = ", ".join(tokenizer.convert_ids_to_tokens(sorted(untrained)))
-        raise InputError(
-            f"{settings.model_name} was never trained on {names}, "
-            "which the chat template uses, and LoRA leaves token embeddings as they are. Use the model's instruct "
-            "version or --chat_template plain; or train those tokens, by leaving out --use_peft or by adding "
-            f"{','.join(_ENDS)} to --lora_config.target_modules."
-        )
+    return untrained
 
 
 def _listed(tokens: int | list[int] | None) -> set[int]:
     return set() if tokens is None else {tokens} if isinstance(tokens, int) else set(tokens)
 
 
-def _rows_of(tokens: list[int], ends: list[str], settings: Settings) -> Iterator[tuple[torch.Tensor, float]]:
+def _rows_of(tokens: list[int], settings: Settings) -> Iterator[tuple[torch.Tensor, float]]:
     """The tokens' rows in each stored end, and the norm of an ordinary row there."""
     for path in model_files(settings):
         if tokens and path.suffix == ".safetensors":
             with loading("weights", model_location(settings)), safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    if name.endswith(tuple(f"{end}.weight" for end in ends)):
+                    if name.endswith(tuple(f"{end}.weight" for end in _ENDS)):
                         stored = file.get_slice(name)
                         size = stored.get_shape()[0]
                         spread = range(0, size, max(size // _ORDINARY_ROWS, 1))

@@ -11,15 +11,15 @@ from finetune.checkpoints.writer import CheckpointWriter
 from finetune.config.schema import Settings
 from finetune.evaluation.evaluator import Evaluator
 from finetune.evaluation.generation import Generator
-from finetune.model.adapters import check_targets
-from finetune.model.building import build_model
+from finetune.model.building import build_model, choose_method
 from finetune.model.loading import load_config
 from finetune.model.precision import choose_precision
 from finetune.model.scorers import Scorer, VisionScorer
 from finetune.model.startup_check import choose_scorer
+from finetune.model.token_rows import with_token_rows
 from finetune.parallel.feasibility import check_layout
 from finetune.parallel.world import join_world
-from finetune.run.description import describe_execution
+from finetune.run.description import describe_adapter, describe_execution
 from finetune.run.inputs import load_inputs
 from finetune.run.resuming import check_same_run, resumed_history
 from finetune.run.run import Run
@@ -38,14 +38,14 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     precision = world.on_main(lambda: choose_precision(settings, world.device))
     config = load_config(settings)
     check_layout(settings, config, world)
-    if settings.use_peft:
-        check_targets(settings, config)
+    adapter = choose_method(settings, config)
 
     inputs = load_inputs(settings, config, checkpoint, world)
+    adapter = adapter and with_token_rows(adapter, inputs.untrained_tokens, inputs.tokenizer, config, settings)
     check_same_run(settings, inputs.description, checkpoint, folder, world)
 
     torch.manual_seed(settings.seed)
-    built = build_model(settings, config, inputs.tokenizer, precision, world)
+    built = build_model(settings, config, adapter, inputs.tokenizer, precision, world)
     inputs.prompt_format.apply(inputs.tokenizer, built.model.generation_config)
     samples, cadence = inputs.train_loader.dataset, inputs.cadence
     if inputs.encoder.vision:
@@ -56,7 +56,8 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     state = TrainingState.of(built.model, built.layout, step.optimizer, step.loss_scale, world)
     history = resumed_history(checkpoint, state, step, inputs.description)
 
-    description = inputs.description | describe_execution(built.layout, precision, scorer, world)
+    description = inputs.description | describe_adapter(adapter, built)
+    description |= describe_execution(built.layout, precision, scorer, world)
     log.info(
         "Training {trained_parameters:,} of {parameters:,} parameters on {device}, {layout}: "
         "{weights} weights, {compute} compute, {path} path.".format(**description["execution"])

@@ -27,11 +27,25 @@ _FIXED = (
     "batching_strategy",
     "packing_style",
     "drop_last",
+    "add_tokens",
     "use_peft",
+    "peft_method",
+    "from_peft_checkpoint",
     "lora_config.r",
     "lora_config.lora_alpha",
     "lora_config.target_modules",
+    "lora_config.modules_to_save",
+    "lora_config.use_dora",
+    "lora_config.use_rslora",
     "lora_config.bias",
+    "llama_adapter_config.adapter_len",
+    "llama_adapter_config.adapter_layers",
+    "quantization",
+    "quantization_config.quant_type",
+    "quantization_config.use_double_quant",
+    "freeze_layers",
+    "num_freeze_layers",
+    "freeze_LLM_only",
 )
 _BATCH_FLAGS = ("batch_size_training", "gradient_accumulation_steps")
 _UNREMARKABLE = ("resume_from_checkpoint", "output_dir", "overwrite_output_dir", "deepspeed", *_BATCH_FLAGS)
@@ -114,7 +128,7 @@ def _changes(saved: Mapping[str, Any], settings: Settings) -> dict[str, str]:
     changes = {}
     for name, value in now.items():
         was = before.get(name, FIELDS[name].default)
-        if sorted(was) != sorted(value) if isinstance(value, list) else was != value:
+        if sorted(was or ()) != sorted(value) if isinstance(value, list) else was != value:
             changes[name] = f"--{name} is {as_typed(value)} (it was {as_typed(was)})"
     return changes
 

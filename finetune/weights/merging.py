@@ -1,103 +1,196 @@
-"""Merging LoRA adapters into the weights that they adapt, which gives the plain model's names back."""
+"""Merging adapters into the weights that they adapt, which gives the plain model's names back."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, Self
 
 import torch
 from peft import PeftModel
+from peft.tuners.adaption_prompt import AdaptedAttention
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from finetune.errors import InputError
-from finetune.weights.lazy import Lazy, Plan, rows_per_block
+from finetune.weights.lazy import Lazy, Plan, meta_tensor, rows_per_block
 from finetune.weights.names import unwrapped, without_wrappers
+from finetune.weights.quantised import Packing, QuantisedLinear
 
-_ADAPTER_TENSOR = re.compile(r"(^|\.)lora_(embedding_)?[AB]\.")
+_ADAPTER_TENSOR = re.compile(r"(^|\.)(lora_(embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_\w+)\.")
+_PEFT_WRAPPER = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 @dataclass(frozen=True)
 class Update:
-    """`scale * B @ A`, or its transpose, is added to a weight."""
+    """`scale * B @ A`, or its transpose, is added to a weight. DoRA then brings each output's weights to a length."""
 
     a: str
     b: str
     scale: float
     transposed: bool
+    lengths: str | None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Trained rows take the place of these tokens' own."""
+
+    values: str
+    tokens: tuple[int, ...]
+
+
+@dataclass
+class Changes:
+    """How a model's forward pass differs from that of its base weights, by those weights' names."""
+
+    updates: dict[str, list[Update]] = field(default_factory=dict)
+    rows: dict[str, list[Rows]] = field(default_factory=dict)
+    packings: dict[str, Packing] = field(default_factory=dict)
+    bypassed: set[str] = field(default_factory=set)  # prefixes of tensors that another copy stands in for
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        whole = cls()
+        for part in parts:
+            for name, found in vars(part).items():
+                getattr(whole, name).update(found)
+        return whole
 
 
 def plain_name(name: str) -> str:
     """The name that one of a peft model's base tensors has without the adapter."""
-    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    return _PEFT_WRAPPER.sub("", name.removeprefix("base_model.model."))
 
 
-def lora_updates(model: nn.Module) -> dict[str, list[Update]]:
-    """What the forward pass of each adapted layer on this rank adds to its weight, by the weight's name."""
-    updates = {}
+def is_transposed(layer: LoraLayer) -> bool:
+    """Whether the adapted weight has a column for each output."""
+    return isinstance(layer.get_base_layer(), nn.Embedding | Conv1D)
+
+
+def changes_of(model: nn.Module) -> Changes:
+    """Those of the layers on this rank."""
+    changes = Changes()
     for path, layer in unwrapped(model).named_modules():
         name = without_wrappers(path)
-        if kind := _unsupported(layer):
-            raise InputError(
-                f"Cannot merge {name or 'the adapter'}: it uses {kind}, and only plain LoRA is supported. "
-                "Merge it with peft's merge_and_unload instead."
-            )
-        if isinstance(layer, LoraLayer):
-            active = [] if layer.merged or layer.disable_adapters else layer.active_adapters
-            updates[f"{name}.base_layer.weight"] = [_update(name, layer, one) for one in active if one in layer.r]
-    return updates
+        _check_mergeable(name, layer)
+        if isinstance(layer, QuantisedLinear):
+            changes.packings[f"{name}.packed"] = layer.packing
+        elif isinstance(layer, LoraLayer):
+            updates = [_update(name, layer, one) for one in _active(layer) if one in layer.r]
+            changes.updates[f"{name}.base_layer.weight"] = updates
+        elif isinstance(layer, TrainableTokensLayer):
+            changes.rows[f"{name}.base_layer.weight"] = [
+                Rows(f"{name}.trainable_tokens_delta.{one}", tuple(layer.token_indices[one]))
+                for one in _active(layer)
+                if one in layer.token_indices
+            ]
+        elif isinstance(layer, ModulesToSaveWrapper):
+            copies = {one: f"{name}.modules_to_save.{one}." for one in layer.modules_to_save}
+            in_use = [copies[one] for one in layer.active_adapters if one in copies and not layer.disable_adapters]
+            original = f"{name}.original_module."
+            changes.bypassed |= {original, *copies.values()} - {next(iter(in_use), original)}
+    return changes
+
+
+def _active(layer: Any) -> list[str]:
+    return [] if layer.merged or layer.disable_adapters else list(layer.active_adapters)
+
+
+def _check_mergeable(name: str, layer: nn.Module) -> None:
+    if isinstance(layer, AdaptedAttention):
+        raise InputError(
+            "A llama_adapter adds attention of its own, which no weight can hold, so it cannot be merged. "
+            "Export it with --format adapter, and load it with peft."
+        )
+    if kind := _unsupported(layer):
+        raise InputError(
+            f"Cannot merge {name or 'the adapter'}: it uses {kind}, and only LoRA and DoRA are supported. "
+            "Merge it with peft's merge_and_unload instead."
+        )
 
 
 def _unsupported(layer: nn.Module) -> str | None:
     if isinstance(layer, PeftModel) and layer.active_peft_config.is_prompt_learning:
         return "prompt learning"
     if not isinstance(layer, LoraLayer):
-        is_peft = isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)
-        return f"{type(layer).__module__}.{type(layer).__name__}" if is_peft else None
+        is_other = isinstance(layer, BaseTunerLayer) and not isinstance(layer, TrainableTokensLayer)
+        return f"{type(layer).__module__}.{type(layer).__name__}" if is_other else None
     base = layer.get_base_layer()
-    if layer.lora_variant:
-        return type(next(iter(layer.lora_variant.values()))).__name__
+    if others := [variant for one, variant in layer.lora_variant.items() if not layer.use_dora.get(one)]:
+        return type(others[0]).__name__
+    if layer.lora_variant and len(_active(layer)) > 1:
+        return "DoRA beside another adapter"
     if any(layer.lora_bias.values()):
         return "lora_bias"
+    if isinstance(base, QuantisedLinear):
+        return None
     if not isinstance(base, nn.Linear | nn.Embedding | Conv1D) or hasattr(layer, "parameter_name"):
         return f"a layer of the kind {type(base).__name__}"
-    return "quantised weights" if base.weight.element_size() < 2 or hasattr(base.weight, "quant_state") else None
+    is_quantised = base.weight.element_size() < 2 or hasattr(base.weight, "quant_state")
+    return "weights that another library quantised" if is_quantised else None
 
 
 def _update(name: str, layer: LoraLayer, adapter: str) -> Update:
-    scale = float(layer.scaling[adapter])
+    a, b = (f"{name}.lora_{part}.{adapter}.weight" for part in "AB")
     if adapter in layer.lora_embedding_A:
-        return Update(f"{name}.lora_embedding_A.{adapter}", f"{name}.lora_embedding_B.{adapter}", scale, True)
-    transposed = isinstance(layer.get_base_layer(), Conv1D)
-    return Update(f"{name}.lora_A.{adapter}.weight", f"{name}.lora_B.{adapter}.weight", scale, transposed)
+        a, b = (f"{name}.lora_embedding_{part}.{adapter}" for part in "AB")
+    lengths = f"{name}.lora_magnitude_vector.{adapter}.weight" if layer.use_dora.get(adapter) else None
+    return Update(a, b, float(layer.scaling[adapter]), is_transposed(layer), lengths)
 
 
-def merged(plan: Plan, updates: Mapping[str, list[Update]], dtype: torch.dtype | None = None) -> Plan:
-    """The sums are made in fp32 and rounded once: to `dtype`, or else to each weight's own."""
-    if not updates:
+def merged(plan: Plan, changes: Changes, dtype: torch.dtype | None = None) -> Plan:
+    """What changes is computed in fp32 and rounded once: to `dtype`, or else to each weight's own."""
+    if changes == Changes():
         return plan
-    plain = {}
+    plain, bypassed = {}, tuple(changes.bypassed)
+    with_rows: dict[tuple[Lazy, Lazy, tuple[int, ...]], Lazy] = {}  # so that a tie survives
     for name, lazy in plan.items():
-        if adding := updates.get(name):
-            factors = [plan[factor] for update in adding for factor in (update.a, update.b)]
-            meta = lazy.meta.to(dtype or lazy.meta.dtype)
-            plain[plain_name(name)] = Lazy(meta, partial(_add, adding, meta.dtype), (lazy, *factors))
-        elif not _ADAPTER_TENSOR.search(name):
-            plain[plain_name(name)] = lazy
+        if _ADAPTER_TENSOR.search(name) or name.startswith(bypassed):
+            continue
+        result, wanted = lazy, dtype or lazy.meta.dtype
+        if packing := changes.packings.get(name):
+            name, wanted = f"{name.removesuffix('packed')}weight", dtype or packing.dtype
+            result = Lazy(meta_tensor(packing.shape, torch.float32), packing.unpack, (lazy,))
+        if adding := changes.updates.get(name):
+            factors = [plan[factor] for update in adding for factor in (update.a, update.b, update.lengths) if factor]
+            result = Lazy(result.meta.to(wanted), partial(_add, adding, wanted), (result, *factors))
+        for rows in changes.rows.get(name, ()):
+            inputs = (result, plan[rows.values])
+            replaced = Lazy(result.meta.to(wanted), partial(_replace, rows.tokens, wanted), inputs)
+            result = with_rows.setdefault((*inputs, rows.tokens), replaced)
+        plain[plain_name(name)] = result if result is lazy else result.to(wanted)
     return plain
+
+
+def _replace(tokens: tuple[int, ...], dtype: torch.dtype, weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    result = weight.to(dtype, copy=True)
+    result[list(tokens)] = rows.to(dtype)
+    return result
 
 
 def _add(updates: list[Update], dtype: torch.dtype, weight: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
     result = torch.empty_like(weight, dtype=dtype)
-    wide, rows = torch.promote_types(weight.dtype, torch.float32), rows_per_block(weight)
+    wide, step = torch.promote_types(weight.dtype, torch.float32), rows_per_block(weight)
+    blocks = [slice(start, start + step) for start in range(0, len(weight), step)]
+
+    def summed(rows: slice) -> torch.Tensor:
+        block = weight[rows].to(wide)
+        for update, a, b in zip(updates, factors[::2], factors[1::2], strict=False):  # DoRA's lengths come last
+            left, right = (a.T, b.T) if update.transposed else (b, a)
+            block = block + (left[rows].to(wide) @ right.to(wide)) * update.scale
+        return block
+
     with torch.autocast(weight.device.type, enabled=False):
-        for start in range(0, len(weight), rows):
-            block = weight[start : start + rows].to(wide)
-            for update, a, b in zip(updates, factors[::2], factors[1::2], strict=True):
-                left, right = (a.T, b.T) if update.transposed else (b, a)
-                block = block + (left[start : start + rows].to(wide) @ right.to(wide)) * update.scale
-            result[start : start + rows] = block
+        stretch = None
+        if updates[0].lengths:
+            axis = 0 if updates[0].transposed else 1
+            squares = torch.cat([summed(rows).square().sum(axis, keepdim=True) for rows in blocks]).sum(axis)
+            stretch = (factors[-1].to(wide) / squares.sqrt()).unsqueeze(axis).expand_as(weight)
+        for rows in blocks:
+            result[rows] = summed(rows) if stretch is None else summed(rows) * stretch[rows]
     return result

@@ -1,5 +1,7 @@
 """A model's tensors by the names they have without torch's wrappers."""
 
+import re
+
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -14,6 +16,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def stored_adapter_name(name: str) -> str:
+    """peft leaves the adapter's own name out of its file."""
+    name = name.replace(".modules_to_save.default.", ".").replace("magnitude_vector.default.weight", "magnitude_vector")
+    return re.sub(r"(\.lora_\w+|\.trainable_tokens_delta)\.default\b", r"\1", name)
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ from torch import nn
 from finetune.errors import InputError
 from finetune.weights.gather import Gatherer, default_world
 from finetune.weights.lazy import stream
-from finetune.weights.merging import lora_updates, merged
+from finetune.weights.merging import Changes, changes_of, merged
 from finetune.weights.names import named_tensors
 from finetune.weights.rule_syntax import parse_rules
 from finetune.weights.rules import apply_rules
@@ -24,9 +24,9 @@ def whole_tensors(
     requests = world.on_each(lambda: (parse_rules(rules), _checked(threshold)))
     if len({(tuple(rule.text for rule in parsed), size) for parsed, size in requests}) > 1:
         raise InputError("The processes gave different rules or thresholds. Call full_parameters alike on all of them.")
-    updates = {name: found for own in world.on_each(lambda: lora_updates(model)) for name, found in own.items()}
+    changes = Changes.joined(world.on_each(lambda: changes_of(model)))
     gatherer = Gatherer(named_tensors(model), world)
-    return stream(apply_rules(merged(gatherer.plan, updates), requests[0][0]), gatherer.fetch, threshold)
+    return stream(apply_rules(merged(gatherer.plan, changes), requests[0][0]), gatherer.fetch, threshold)
 
 
 def _checked(threshold: object) -> float:

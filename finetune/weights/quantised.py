@@ -1,0 +1,117 @@
+"""Matrices in bitsandbytes' 4-bit and 8-bit formats, and a linear layer that holds one.
+
+bitsandbytes' own layers are not used. On some CPUs its 4-bit layer repacks the weight at the first evaluation, after
+which gradients are wrong; its 8-bit layer rounds activations by the batch; and FSDP can shard the scales of neither.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from finetune.errors import InputError, first_line
+
+_BLOCK = 64  # weights that share a scale
+_SCALE_BLOCK = 256  # scales that share one, with double quantisation
+_ALIGNMENT = 256  # each part starts where a kernel may expect a tensor of its own to
+
+
+def kernels() -> Any:
+    try:
+        from bitsandbytes import functional as found
+    except ImportError as error:
+        raise InputError(
+            f"--quantization needs bitsandbytes ({first_line(error)}). "
+            "Install it with: pip install 'finetune-llama[quantization]'"
+        ) from error
+    return found
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A quantised matrix and its scales as one run of bytes, which FSDP shards like any weight and never casts."""
+
+    kind: str  # fp4, nf4 or int8
+    double: bool  # whether the scales are quantised too
+    shape: torch.Size
+    dtype: torch.dtype  # of the matrix before
+
+    @property
+    def size(self) -> int:
+        return self._parts()[-1].stop
+
+    def pack(self, weight: torch.Tensor) -> torch.Tensor:
+        if self.kind == "int8":
+            parts = kernels().int8_vectorwise_quant(weight.half())[:2]
+        else:
+            bits, state = kernels().quantize_4bit(
+                weight, blocksize=_BLOCK, compress_statistics=self.double, quant_type=self.kind
+            )
+            parts = (bits, state.absmax, *((state.state2.absmax, state.offset) if self.double else ()))
+        packed = torch.zeros(self.size, dtype=torch.uint8, device=weight.device)
+        for place, part in zip(self._parts(), parts, strict=True):
+            packed[place] = part.flatten().view(torch.uint8)
+        return packed
+
+    def unpack(self, packed: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        bits, scales, *of_scales = (packed[place] for place in self._parts())
+        if self.kind == "int8":
+            return bits.view(torch.int8).view(self.shape).to(dtype).mul_(scales.view(torch.float32)[:, None] / 127)
+        if self.double:
+            outer, offset = (part.view(torch.float32) for part in of_scales)
+            scales = kernels().dequantize_blockwise(scales, absmax=outer, blocksize=_SCALE_BLOCK) + offset
+        state = kernels().QuantState(
+            scales.view(torch.float32), self.shape, blocksize=_BLOCK, quant_type=self.kind, dtype=dtype
+        )
+        weight: torch.Tensor = kernels().dequantize_4bit(bits[:, None], state)
+        return weight
+
+    def _parts(self) -> list[slice]:
+        count = self.shape.numel()
+        blocks = -(-count // _BLOCK)
+        if self.kind == "int8":
+            sizes = [count, 4 * self.shape[0]]
+        else:
+            sizes = [-(-count // 2), *([blocks, 4 * -(-blocks // _SCALE_BLOCK), 4] if self.double else [4 * blocks])]
+        starts = itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes[:-1]), initial=0)
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
+class QuantisedLinear(nn.Module):
+    """Multiplies by the dequantised matrix, which exists only during that product and is made again for backward."""
+
+    def __init__(self, packing: Packing, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.packing = packing
+        self.out_features, self.in_features = packing.shape
+        self.packed = nn.Parameter(torch.empty(packing.size, dtype=torch.uint8, device="meta"), requires_grad=False)
+        self.bias = bias
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """A copy, for DoRA and for models that ask a layer's dtype."""
+        return self.packing.unpack(self.packed, self.packing.dtype)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        output: torch.Tensor = _Product.apply(hidden.to(dtype), self.packed, self.packing)  # type: ignore[no-untyped-call]
+        return output if self.bias is None else output + self.bias.to(dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, {self.packing.kind}"
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, packed: torch.Tensor, packing: Packing) -> torch.Tensor:
+        ctx.save_for_backward(packed)
+        ctx.packing = packing
+        return functional.linear(hidden, packing.unpack(packed, hidden.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return gradient @ ctx.packing.unpack(*ctx.saved_tensors, gradient.dtype), None, None
