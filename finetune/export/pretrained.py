@@ -17,7 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from finetune.export.safetensors_files import Tensors, write_file, write_shards
 from finetune.weights.lazy import Lazy, Plan
-from finetune.weights.names import named_tensors
+from finetune.weights.names import named_tensors, without_wrappers
 
 
 def ties_of(model: PreTrainedModel) -> dict[str, str]:
@@ -90,7 +90,9 @@ def adapter_names(model: PeftModel, embeddings_grew: bool) -> list[str]:
             grown.update(nn.Module.parameters(find()))
     # peft stores the trained rows of a tied embedding once, and has no use for what modules_to_save replaces.
     tied = [
-        f"{name}.trainable_tokens_" for name, layer in model.named_modules() if getattr(layer, "tied_adapter", None)
+        f"{without_wrappers(name)}.trainable_tokens_"
+        for name, layer in model.named_modules()
+        if getattr(layer, "tied_adapter", None)
     ]
     return [
         name

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import xxhash
@@ -222,7 +222,7 @@ def _digest(lazy: Lazy) -> bytes:
 
 def _adapter_config(origin: Origin) -> PeftConfig | None:
     if origin.is_checkpoint and "adapter" in origin.run:
-        return cast(PeftConfig, PeftConfig.from_peft_type(**origin.run["adapter"]))
+        return PeftConfig.from_peft_type(**origin.run["adapter"])
     if origin.is_checkpoint or not (origin.path / "adapter_config.json").is_file():
         return None
     with loading("adapter", str(origin.path)):

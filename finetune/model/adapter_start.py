@@ -54,10 +54,10 @@ def _start_from_base(module: Any, device: torch.device) -> None:
         rows = _whole_weight(module.base_layer, device)[module.token_indices["default"]]
         assign(module.trainable_tokens_delta["default"], rows)
         assign(module.trainable_tokens_original["default"], rows)
-    elif isinstance(module, LoraLayer) and "default" in (magnitudes := module.lora_magnitude_vector or {}):
+    elif isinstance(module, LoraLayer) and module.use_dora.get("default"):
         weight = _whole_weight(module.get_base_layer(), device)
         lengths = torch.linalg.vector_norm(weight, dim=0 if is_transposed(module) else 1, dtype=torch.float32)
-        assign(magnitudes["default"].weight, lengths)
+        assign(module.lora_magnitude_vector.get_parameter("default.weight"), lengths)
 
 
 def _whole_weight(layer: Any, device: torch.device) -> torch.Tensor:

@@ -35,6 +35,7 @@ def choose_adapter(settings: Settings, config: PretrainedConfig) -> PeftConfig |
             _check_names(settings, model)
             adapter = lora_config(settings)
         _check_layout(adapter, settings)
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
         try:
             add_adapter(model, adapter)
         except (ValueError, TypeError) as error:
@@ -42,6 +43,9 @@ def choose_adapter(settings: Settings, config: PretrainedConfig) -> PeftConfig |
                 f"The adapter does not fit {settings.model_name}: {first_line(error)} "
                 f"Change {'--model_name' if settings.from_peft_checkpoint else 'the modules that it names'}."
             ) from error
+    is_adapted = (model.get_input_embeddings(), model.get_output_embeddings()) != ends
+    if is_adapted and ends[0].weight is ends[1].weight and not getattr(adapter, "trainable_token_indices", None):
+        log.info("The adapter changes the embedding and the head separately, so a merged model no longer ties them.")
     return adapter
 
 
@@ -61,7 +65,9 @@ def lora_config(settings: Settings) -> LoraConfig:
 
 
 def add_adapter(model: PreTrainedModel, adapter: PeftConfig) -> PeftModel:
-    adapted = cast(PeftModel, get_peft_model(model, copy.deepcopy(adapter)))  # peft writes into its config
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # `choose_adapter` says it, once
+        adapted = cast(PeftModel, get_peft_model(model, copy.deepcopy(adapter)))  # peft writes into its config
     for parameter in adapted.parameters():
         if parameter.requires_grad:  # peft upcasts LoRA's matrices, but not all that trains with them
             parameter.data = parameter.data.float()

@@ -19,6 +19,7 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from finetune.config.schema import Settings
+from finetune.data.prompt_format import FILE_NAME as PROMPT_FORMAT_FILE
 from finetune.errors import InputError
 from finetune.model.architectures import auto_class, embedding_rows, sees_images, vocabulary_size
 from finetune.model.hub import loading, quiet_transformers
@@ -56,7 +57,10 @@ def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
     tokenizer = _saved_tokenizer(_location(settings.tokenizer_name or settings.model_name), settings)
     adapter = settings.from_peft_checkpoint and _location(settings.from_peft_checkpoint)
     if adapter and not settings.tokenizer_name and Path(adapter, "tokenizer_config.json").is_file():
-        tokenizer = max(tokenizer, _saved_tokenizer(adapter, settings), key=len)  # the adapter may have added tokens
+        its_own = _saved_tokenizer(adapter, settings)
+        if Path(adapter, PROMPT_FORMAT_FILE).is_file():  # a run's template is its data's prompt, not the model's
+            its_own.chat_template = tokenizer.chat_template
+        tokenizer = max(tokenizer, its_own, key=len)  # the adapter may have added tokens
     special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     for token in settings.add_tokens or ():
         if token not in special:

@@ -5,18 +5,25 @@ which gradients are wrong; its 8-bit layer rounds activations by the batch; and 
 """
 
 import itertools
+import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from finetune.errors import InputError, first_line
 
 _BLOCK = 64  # weights that share a scale
 _SCALE_BLOCK = 256  # scales that share one, with double quantisation
+_PIECE = _BLOCK * 2**14
 _ALIGNMENT = 256  # each part starts where a kernel may expect a tensor of its own to
+
+# Once imported, by peft too, it advises installing a kernel that only its own layer would use.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def kernels() -> Any:
@@ -41,16 +48,10 @@ class Packing:
 
     @property
     def size(self) -> int:
-        return self._parts()[-1].stop
+        return int(self._parts()[-1].stop)
 
     def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        if self.kind == "int8":
-            parts = kernels().int8_vectorwise_quant(weight.half())[:2]
-        else:
-            bits, state = kernels().quantize_4bit(
-                weight, blocksize=_BLOCK, compress_statistics=self.double, quant_type=self.kind
-            )
-            parts = (bits, state.absmax, *((state.state2.absmax, state.offset) if self.double else ()))
+        parts = kernels().int8_vectorwise_quant(weight.half())[:2] if self.kind == "int8" else self._four_bits(weight)
         packed = torch.zeros(self.size, dtype=torch.uint8, device=weight.device)
         for place, part in zip(self._parts(), parts, strict=True):
             packed[place] = part.flatten().view(torch.uint8)
@@ -63,11 +64,23 @@ class Packing:
         if self.double:
             outer, offset = (part.view(torch.float32) for part in of_scales)
             scales = kernels().dequantize_blockwise(scales, absmax=outer, blocksize=_SCALE_BLOCK) + offset
-        state = kernels().QuantState(
-            scales.view(torch.float32), self.shape, blocksize=_BLOCK, quant_type=self.kind, dtype=dtype
-        )
+        # The AVX-512 kernel takes wrong scales where a block spans two rows, so it is given rows in which none does.
+        count = self.shape.numel()
+        rows = torch.Size((1, count) if count % _BLOCK else (count // _BLOCK, _BLOCK))
+        state = kernels().QuantState(scales.view(torch.float32), rows, None, _BLOCK, self.kind, dtype)
         weight: torch.Tensor = kernels().dequantize_4bit(bits[:, None], state)
-        return weight
+        return weight.view(self.shape)
+
+    def _four_bits(self, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Piece by piece, since on a CPU the kernel needs about twenty bytes for each weight."""
+        quantise = partial(kernels().quantize_4bit, blocksize=_BLOCK, quant_type=self.kind)
+        pieces = [quantise(piece) for piece in weight.flatten().split(_PIECE)]
+        bits, scales = torch.cat([bits for bits, _ in pieces]), torch.cat([state.absmax for _, state in pieces])
+        if not self.double:
+            return bits, scales
+        offset = scales.mean()
+        rounded, state = kernels().quantize_blockwise(scales - offset, blocksize=_SCALE_BLOCK)
+        return bits, rounded, state.absmax, offset
 
     def _parts(self) -> list[slice]:
         count = self.shape.numel()
@@ -93,6 +106,8 @@ class QuantisedLinear(nn.Module):
     @property
     def weight(self) -> torch.Tensor:
         """A copy, for DoRA and for models that ask a layer's dtype."""
+        if isinstance(self.packed, DTensor):
+            raise AttributeError("weight")  # only a part of it is here
         return self.packing.unpack(self.packed, self.packing.dtype)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -59,14 +59,17 @@ METHODS = {
 
 
 def dequantised(weight, settings):
-    """Through bitsandbytes' own parameter classes, as transformers would load it."""
+    """Quantised by bitsandbytes' parameter classes, as transformers would load it, and read back by the definition."""
     if settings["quantization"] != "4bit":
         held = bnb.nn.Int8Params(weight.clone(), requires_grad=False).to("cpu")
         return bnb.functional.int8_vectorwise_dequant(held.data, held.SCB)
     options = settings.get("quantization_config", {})
     kind, double = options.get("quant_type", "fp4"), options.get("use_double_quant", False)
     held = bnb.nn.Params4bit(weight.clone(), quant_type=kind, compress_statistics=double).to("cpu")
-    return bnb.functional.dequantize_4bit(held.data, held.quant_state)
+    state = held.quant_state
+    scales = bnb.functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if double else state.absmax
+    values = state.code[torch.stack([held.data >> 4, held.data & 15], -1).flatten().long()]
+    return (values * scales.repeat_interleave(64)[: len(values)]).view(weight.shape)
 
 
 def save_dense_base(settings, folder, dtype=torch.float32):

@@ -63,7 +63,7 @@ def test_every_merge_is_the_trained_model_in_floating_point(finished, export, na
 def test_llama_adapter_exports_as_an_adapter_only(finished, export):
     case = finished("llama_adapter")
     for merge in (lambda: export(case.folder), lambda: finetune.full_parameters(case.run.model)):
-        with pytest.raises(InputError, match="cannot be merged.*--format adapter"):
+        with pytest.raises(InputError, match=r"cannot be merged.*--format adapter"):
             merge()
     assert weights_file(export(case.folder / "checkpoint-3", format="adapter")) == weights_file(case.folder)
     assert "LLaMA-Adapter of length 3 on 2 layers" in Path("exported/README.md").read_text()
@@ -86,6 +86,16 @@ def test_frozen_layers_keep_their_bits(finished):
     assert {name for name in before if torch.equal(before[name], after[name])} == {
         name for name in before if ".layers.0." in name
     }
+
+
+@pytest.mark.parametrize("name", ["fp4_dora", "saved_head", "tokens", "llama_adapter"])
+def test_in_bf16_and_with_dropout_the_adapter_stays_in_fp32(finished, name):
+    case = finished(name)
+    settings = case.settings | {"mixed_precision": "bf16", "activation_checkpointing": True, "max_train_step": 1}
+    run = finetune.prepare(**settings | {"output_dir": "out", "lora_dropout": 0.1, "run_validation": False})
+    run.train()
+    assert {weight.dtype for weight in trained(run.model).values()} == {torch.float32}
+    assert metrics("out")[0]["loss"] == pytest.approx(case.lines[0]["loss"], rel=0.01)
 
 
 def train_and_merge(cases):

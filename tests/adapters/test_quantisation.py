@@ -18,9 +18,10 @@ from tests.support.runs import LORA
 FORMATS = [("fp4", False), ("nf4", False), ("nf4", True), ("int8", False)]
 
 
-@pytest.mark.parametrize("shape", [(64, 64), (7, 10), (300, 96)])
+@pytest.mark.parametrize("shape", [(64, 64), (7, 10), (300, 96), (33, 32), (1030, 1024)])
 @pytest.mark.parametrize(("kind", "double"), FORMATS)
 def test_the_bytes_hold_what_bitsandbytes_holds(kind, double, shape):
+    """Also where blocks of 64 span rows, which bitsandbytes' kernel for AVX-512 reads wrongly."""
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     weight[1] = 0
     packing = Packing(kind, double, weight.shape, weight.dtype)
@@ -64,7 +65,7 @@ def grad(parameter):
 
 
 def test_bf16_gradients_match_a_dense_model_before_and_after_inference(settings, tiny_model):
-    """The stock path and no validation, so that the first step comes before any pass in eval mode."""
+    """On the stock path and without validation, the first step comes before any pass in eval mode."""
     method = METHODS["nf4"]
     settings = method.settings(settings, tiny_model) | {"mixed_precision": "bf16", "max_train_step": 2}
     settings |= {"run_validation": False, "fast_path": False}

@@ -26,10 +26,11 @@ def continuing(case, **changes):
 
 
 @pytest.mark.parametrize("name", ["fp4_dora", "tokens", "llama_adapter"])
-def test_a_saved_adapter_is_taken_up_with_its_config_and_tokens(finished, name):
+def test_a_saved_adapter_is_taken_up_with_its_config_and_tokens(finished, name, capsys):
     case = finished(name)
     assert finetune.main(**continuing(case))["eval_loss"] == case.run.evaluate()["eval_loss"]
     assert weights_file("out") == weights_file(case.folder)
+    assert "has a chat template" not in capsys.readouterr().err
 
 
 def test_shards_and_stages_take_it_up_too(finished):

@@ -303,8 +303,7 @@ def load_as(folder, dtype):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        (LoraConfig(target_modules=["q_proj"], use_dora=True), "Dora"),
-        (LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]), "ModulesToSave"),
+        (LoraConfig(target_modules=["q_proj"], alora_invocation_tokens=[1], task_type="CAUSAL_LM"), "ALora"),
         (IA3Config(target_modules=["q_proj"], feedforward_modules=[]), "ia3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -312,6 +311,19 @@ def load_as(folder, dtype):
 def test_other_adapters_are_refused_by_name(tiny_model, config, named):
     with pytest.raises(InputError, match=named):
         finetune.full_parameters(get_peft_model(load(tiny_model())[0], config))
+
+
+def test_dora_and_saved_modules_merge_as_in_peft_block_by_block(tiny_model, monkeypatch):
+    monkeypatch.setattr("finetune.weights.lazy._BLOCK_ELEMENTS", 100)
+    config = LoraConfig(target_modules=["embed_tokens", "up_proj"], use_dora=True, modules_to_save=["self_attn"])
+    base = load(tiny_model())[0].float()
+    before = {name: tensor.clone() for name, tensor in base.state_dict().items()}
+    model = get_peft_model(base, config)
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.1 * parameter.requires_grad)
+    with model.disable_adapter():
+        torch.testing.assert_close(dict(finetune.full_parameters(model)), before, rtol=0, atol=0)
+    torch.testing.assert_close(dict(finetune.full_parameters(model)), model.merge_and_unload().state_dict())
 
 
 @pytest.mark.parametrize("threshold", [0, -1, None, "1GB", float("nan")])
