@@ -46,7 +46,7 @@ def ours(model: str, file: str, cache: str) -> Callable[[], int]:
     from transformers import LlamaConfig, TokenizersBackend  # noqa: F401  imported lazily otherwise
 
     import finetune.run.inputs
-    from finetune.config.data_settings import PlanSettings
+    from finetune.config.verb_settings import PlanSettings
 
     given = {"model_name": model, "dataset": file, "cache_dir": cache, "run_validation": False}
     return lambda: finetune.commands.plan(PlanSettings(), **given)["tokens"]

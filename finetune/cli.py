@@ -11,24 +11,27 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from importlib import metadata
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import fire
 from pydantic.fields import FieldInfo
 from rich.console import Console
 
 from finetune import commands
-from finetune.config.data_settings import PlanSettings
 from finetune.config.describe import help_text
 from finetune.config.export_settings import ExportSettings
 from finetune.config.load import validated
 from finetune.config.names import FIELDS, full_name, may_stand_alone
 from finetune.config.section import Section
+from finetune.config.verb_settings import EvaluateSettings, GenerateSettings, PlanSettings, ReportSettings
 from finetune.errors import InputError, TrainingError
 from finetune.export.command import export_run
 from finetune.tracking.console import is_first_process, printable
 from finetune.tracking.plan_view import plan_text
+from finetune.tracking.scores_view import scores_text
 from finetune.tracking.summary import summary_text
+
+S = TypeVar("S", bound=Section)
 
 _FLAG = re.compile(r"--|-[A-Za-z]")
 
@@ -51,11 +54,11 @@ def run_command(arguments: Sequence[str], report_once: Callable[[Callable[[], in
     try:
         _dispatch(list(arguments))
     except (Exception, KeyboardInterrupt) as error:
-        return report_once(functools.partial(_report, error))
+        return report_once(functools.partial(_show_failure, error))
     return 0
 
 
-def _report(error: BaseException) -> int:
+def _show_failure(error: BaseException) -> int:
     """Show a failure, and return its exit code."""
     if isinstance(error, InputError | TrainingError):
         message = f"error: {error}"
@@ -89,9 +92,12 @@ def _joined_flags(arguments: list[str], verb: "_Verb") -> list[str]:
 
     Left alone, fire reads `--normalize` as `rmalize=False`, and minds a stray word only after the whole run.
     """
-    joined = []
+    folders, joined = [], []
     while arguments:
         argument = arguments.pop(0)
+        if verb.takes_folders and not _FLAG.match(argument):
+            folders.append(argument)
+            continue
         if not _FLAG.match(argument):
             raise InputError(
                 f"{argument!r} belongs to no flag. Quote a value that has spaces, and join a list with commas."
@@ -106,13 +112,14 @@ def _joined_flags(arguments: list[str], verb: "_Verb") -> list[str]:
             else:
                 raise InputError(f"--{name} needs a value, as in --{name} VALUE.")
         joined.append(f"--{name}={value}")
-    return joined
+    return folders + joined
 
 
 class _Verb(NamedTuple):
     run: Callable[..., None]
     options: type[Section] = Section  # its own flags
     takes_settings: bool = True
+    takes_folders: bool = False
 
     def flag_name(self, typed: str) -> tuple[str, FieldInfo | None]:
         own = {field.alias or name: field for name, field in self.options.model_fields.items()}
@@ -132,8 +139,7 @@ def _train(**flags: str) -> None:
 
 
 def _plan(**flags: str) -> None:
-    own = {name: flags.pop(name) for name in list(flags) if name != "config" and name not in FIELDS}
-    options = validated(PlanSettings, own)
+    options = _own_options(PlanSettings, flags)
     if is_first_process():
         with redirect_stdout(sys.stderr):  # a custom dataset may print
             plan = commands.plan(options, **flags)
@@ -141,6 +147,30 @@ def _plan(**flags: str) -> None:
             print(json.dumps(plan))
         else:
             Console(highlight=False, soft_wrap=True).print(plan_text(plan))
+
+
+def _evaluate(**flags: str) -> None:
+    options = _own_options(EvaluateSettings, flags)
+    with redirect_stdout(sys.stderr):
+        results = commands.evaluate(options, **flags)
+    if is_first_process():
+        print(json.dumps(results) if options.as_json else scores_text(results))
+
+
+def _generate(**flags: str) -> None:
+    commands.generate(_own_options(GenerateSettings, flags), **flags)
+
+
+def _report(*folders: str, **flags: str) -> None:
+    from finetune.tracking.report.page import write_report  # jinja2 would slow --help down
+
+    print(printable(str(write_report(folders, validated(ReportSettings, flags).output))))
+
+
+def _own_options(schema: type[S], flags: dict[str, str]) -> S:
+    """Takes them out of the flags."""
+    own = [field.alias or name for name, field in schema.model_fields.items()]
+    return validated(schema, {name: flags.pop(name) for name in own if name in flags})
 
 
 def _export(**flags: str) -> None:
@@ -152,5 +182,8 @@ def _export(**flags: str) -> None:
 _VERBS = {
     "train": _Verb(_train),
     "plan": _Verb(_plan, PlanSettings),
+    "evaluate": _Verb(_evaluate, EvaluateSettings),
+    "generate": _Verb(_generate, GenerateSettings),
     "export": _Verb(_export, ExportSettings, takes_settings=False),
+    "report": _Verb(_report, ReportSettings, takes_settings=False, takes_folders=True),
 }

@@ -1,12 +1,14 @@
-"""The Python API. Whatever can be checked without torch is checked before torch is imported."""
+"""The commands as functions. Whatever can be checked without torch is checked before torch is imported."""
 
 import logging
 from typing import TYPE_CHECKING, Any
 
-from finetune.config.data_settings import PlanSettings
 from finetune.config.load import load_settings, notices
 from finetune.config.paths import check_paths
 from finetune.config.schema import Settings
+from finetune.config.sources import exists, hub_reference
+from finetune.config.verb_settings import EvaluateSettings, GenerateSettings, PlanSettings
+from finetune.errors import InputError
 from finetune.tracking.console import start_logging
 from finetune.tracking.folder import RunFolder
 
@@ -28,6 +30,31 @@ def plan(options: PlanSettings, **settings: Any) -> dict[str, Any]:
     from finetune.run.inputs import preview
 
     return preview(checked, options)
+
+
+def evaluate(options: EvaluateSettings, **flags: Any) -> dict[str, Any]:
+    _check_early(options.checkpoint, flags)
+
+    from finetune.run import scoring
+
+    return scoring.evaluate(options, flags)
+
+
+def generate(options: GenerateSettings, **flags: Any) -> None:
+    _check_early(options.checkpoint, flags)
+
+    from finetune.run import answering
+
+    answering.generate(options, flags)
+
+
+def _check_early(checkpoint: str, flags: dict[str, Any]) -> None:
+    """The rest has to wait for the run's own settings."""
+    start_logging()
+    if not (exists(checkpoint) or hub_reference(checkpoint)):
+        raise InputError(f"--checkpoint {checkpoint} is not a folder. Give a run's folder, a checkpoint or a Hub id.")
+    if "config" in flags:
+        raise InputError("The settings come from the run. Give what differs as flags, and leave out --config.")
 
 
 def prepare(**settings: Any) -> "Run":

@@ -50,11 +50,11 @@ def test_the_demo_shows_loss_and_summaries_before_and_after(on_a_tiny_model, cap
     assert [len(re.findall(f"^{label} ", shown, re.MULTILINE)) for label in ("reference", "before", "after")] == [4] * 3
 
 
-def test_the_readmes_command(on_a_tiny_model):
-    [command] = re.findall(r"^python -m finetune (.*)", PAGES[0].read_text().replace("\\\n", ""), re.MULTILINE)
-    assert run_command(shlex.split(command)) == 0
-    assert run_command([*shlex.split(command), "--resume_from_checkpoint", "auto"]) == 0
-    assert Path("runs/first/adapter_model.safetensors").exists()
+def test_the_readmes_commands(on_a_tiny_model):
+    commands = re.findall(r"^finetune (.*)", PAGES[0].read_text().replace("\\\n", ""), re.MULTILINE)
+    commands.insert(2, f"{commands[1]} --resume_from_checkpoint auto")
+    assert [run_command(shlex.split(command)) for command in commands] == [0] * 6
+    assert Path("runs/first/adapter_model.safetensors").exists() and Path("runs/merged/config.json").exists()
 
 
 def test_the_python_pages_example(on_a_tiny_model):

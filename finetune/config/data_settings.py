@@ -180,11 +180,3 @@ class BatchingSettings(Section):
     @property
     def row_style(self) -> RowStyle:
         return "padding" if self.batching_strategy == "padding" else self.packing_style
-
-
-class PlanSettings(Section):
-    """finetune plan, beside all of the above"""
-
-    show: int = Field(0, ge=0, description="Show this many rows, with the tokens that carry loss marked")
-    world_size: int = Field(0, ge=0, description="The number of processes to plan for; 0 is the fewest that work")
-    as_json: bool = Field(False, alias="json", description="Print one JSON object")

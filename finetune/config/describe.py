@@ -3,14 +3,14 @@
 import shutil
 import textwrap
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, get_args, get_origin
+from typing import Annotated, Literal, NamedTuple, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from finetune.config.bundled import bundled_configs
-from finetune.config.data_settings import PlanSettings
 from finetune.config.export_settings import ExportSettings
 from finetune.config.schema import GROUPS, SECTIONS
+from finetune.config.verb_settings import EvaluateSettings, GenerateSettings, PlanSettings, ReportSettings
 
 _USAGE = """\
 Fine-tune a Llama-family model.
@@ -18,6 +18,9 @@ Fine-tune a Llama-family model.
   finetune [train] --model_name MODEL --dataset FILE [--flag value ...]
   finetune [train] --config FILE_OR_NAME [--flag value ...]
   finetune plan [the flags of train] [--show N] [--json]
+  finetune evaluate --checkpoint DIR [--dataset FILE] [--generation_samples N] [--json]
+  finetune generate --checkpoint DIR [--prompt TEXT | --dataset FILE]
+  finetune report DIR [DIR ...]
   finetune export --checkpoint DIR --output_dir OUT [--format hf|adapter|gguf]
   finetune                                    (runs the demo)
 
@@ -54,7 +57,9 @@ def reference_tables() -> str:
 
 def _sections() -> Iterator[tuple[str, list[_Entry]]]:
     prefixed = [("", section) for section in SECTIONS] + [(f"{name}.", group) for name, group in GROUPS.items()]
-    prefixed += [("", PlanSettings), ("", ExportSettings)]
+    prefixed += [
+        ("", own) for own in (PlanSettings, EvaluateSettings, GenerateSettings, ExportSettings, ReportSettings)
+    ]
     for prefix, section in prefixed:
         entries = [
             _Entry(f"--{prefix}{field.alias or name}", _values(field), _default(field), str(field.description))
@@ -65,10 +70,14 @@ def _sections() -> Iterator[tuple[str, list[_Entry]]]:
 
 def _values(field: FieldInfo) -> str:
     declared = field.annotation
+    if type(None) in get_args(declared):
+        declared = get_args(declared)[0]
+    if get_origin(declared) is Annotated:
+        declared = get_args(declared)[0]
     if get_origin(declared) is Literal:
         return "|".join(get_args(declared))
     if get_origin(declared) is tuple:
-        return "NAME,NAME" if field.default else "NUMBER,NUMBER"
+        return "NUMBER,NUMBER" if "float" in str(declared) else "NAME,NAME"
     by_type: dict[object, str] = {bool: "true|false", int: "N", float: "NUMBER"}
     return by_type.get(declared, "TEXT")
 

@@ -37,6 +37,9 @@ class Located(NamedTuple):
     validation: Opener | None = None
     flags: tuple[str, ...] = _SPLIT_FLAGS  # those that choose something in this source
 
+    def evaluation(self) -> Source:
+        return (self.validation or self.train)()
+
 
 def locate(entry: Any, settings: Settings, custom: Callable[[], CustomDataset], for_evaluation: bool) -> Located:
     """An entry of `--eval_dataset` stands for its validation split if it has one, and else for all of it."""

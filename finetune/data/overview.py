@@ -18,10 +18,10 @@ _BARS = 10
 
 def describe_sources(splits: Splits, most_places: int | None = _PLACES_LISTED) -> list[dict[str, Any]]:
     roles = [("train", part) for part in splits.train_parts] + [("evaluation", part) for part in splits.eval_parts]
-    return [{"role": role, **_described(part, most_places)} for role, part in roles]
+    return [{"role": role, **describe_part(part, most_places)} for role, part in roles]
 
 
-def _described(part: Part, most_places: int | None) -> dict[str, Any]:
+def describe_part(part: Part, most_places: int | None = _PLACES_LISTED) -> dict[str, Any]:
     report = part.report
     findings = {
         kind: {reason: {"rows": len(places), "places": places[:most_places]} for reason, places in found.items()}

@@ -1,6 +1,7 @@
 """From settings to the samples of training and evaluation."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from finetune.data.prompt_format import PromptFormat
 from finetune.data.report import SourceReport
 from finetune.data.samples import Samples
 from finetune.data.sources import Source
+from finetune.errors import InputError
 
 
 class Part(NamedTuple):
@@ -54,17 +56,12 @@ class Splits:
 def load_splits(
     settings: Settings, tokenizer: PreTrainedTokenizerBase, date: str, vision: Vision | None = None
 ) -> Splits:
-    @functools.cache
-    def custom() -> CustomDataset:
-        processor = vision.processor if vision else tokenizer
-        return CustomDataset(settings.recipe("custom_dataset"), processor, sees_images=vision is not None)
-
-    evaluates = settings.run_validation
+    evaluates, custom = settings.run_validation, _custom_dataset(settings, tokenizer, vision)
     own = [locate(entry, settings, custom, for_evaluation=False) for entry in settings.sources]
     given = [locate(entry, settings, custom, for_evaluation=True) for entry in settings.eval_sources if evaluates]
     check_flags_are_used(own + given, settings)
     train_sources = [located.train() for located in own]
-    eval_sources = [(located.validation or located.train)() for located in given]
+    eval_sources = [located.evaluation() for located in given]
     if evaluates and not given:
         eval_sources = [located.validation() for located in own if located.validation]
 
@@ -78,6 +75,29 @@ def load_splits(
     evaluation = [part.used for part in eval_parts] + [part.held_out for part in parts if part.held_out]
     parts = [part._replace(repeats=times) for part, times in zip(parts, repeats, strict=True)]
     return Splits(train, Samples.joined(evaluation) if evaluation else None, parts, eval_parts)
+
+
+def load_evaluation(settings: Settings, encoder: Encoder) -> tuple[Samples, list[Part]]:
+    """The evaluation samples alone. The training data is read only if they are held out of it."""
+    if not settings.eval_sources:
+        splits = load_splits(settings, encoder.tokenizer, encoder.date or "", encoder.vision)
+        if splits.evaluation is None:
+            raise InputError("The run had no evaluation data. Give some as --dataset.")
+        return splits.evaluation, splits.eval_parts
+    custom, loader = _custom_dataset(settings, encoder.tokenizer, encoder.vision), _Loader(settings, encoder)
+    parts = [
+        loader.part(locate(entry, settings, custom, for_evaluation=True).evaluation())
+        for entry in settings.eval_sources
+    ]
+    return Samples.joined([part.used for part in parts]), parts
+
+
+def _custom_dataset(
+    settings: Settings, tokenizer: PreTrainedTokenizerBase, vision: Vision | None
+) -> Callable[[], CustomDataset]:
+    """The user's file is run once, and only if a source needs it."""
+    processor = vision.processor if vision else tokenizer
+    return functools.cache(lambda: CustomDataset(settings.recipe("custom_dataset"), processor, vision is not None))
 
 
 class _Loader:

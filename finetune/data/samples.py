@@ -76,6 +76,9 @@ class Samples:
     def select(self, indices: Integers) -> Self:
         return type(self)(self._stores, self._chosen[indices])
 
+    def first(self, count: int) -> Self:
+        return type(self)(self._stores, self._chosen[:count])
+
     def fingerprint(self) -> str:
         """Changes when any token, label or the order of the samples does."""
         return hashlib.sha256(self.column("digest").tobytes()).hexdigest()

@@ -6,14 +6,16 @@ from typing import Any
 
 from finetune.config.schema import Settings
 from finetune.data.encoding.encoder import Question
-from finetune.data.encoding.vision import at_positions
+from finetune.data.encoding.vision import Media, at_positions
 from finetune.data.loader import BatchLoader
-from finetune.evaluation.generation import Generator, rouge
+from finetune.data.samples import Samples
+from finetune.evaluation.generation import Generator
 from finetune.evaluation.loss import evaluation_loss
+from finetune.evaluation.metrics import answer_scores, summary
 from finetune.model.scorers import Scorer
 from finetune.parallel.layout import Runner
 from finetune.parallel.world import World
-from finetune.tracking.records import History, perplexity
+from finetune.tracking.records import History
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,14 @@ class Evaluator:
 
     def answers(self) -> list[str]:
         """The model's answers to the first `generation_samples` rows."""
-        prompts = enumerate(prompt for prompt, _ in self._questions())
-        questions = [
-            Question(prompt, at_positions(self.loader.media(index), slice(len(prompt)))) for index, prompt in prompts
-        ]
+        asked = range(len(self._questions()))
+        questions = [question_of(self.loader.dataset, index, self.loader.media(index)) for index in asked]
         return self.generator.answers(questions, self.settings.max_new_tokens)
 
     def metrics(self, loss: float, answers: list[str]) -> dict[str, float]:
         """The content of eval_metrics.json."""
-        metrics = {"eval_loss": loss, "eval_perplexity": perplexity(loss)}
-        if answers:
-            metrics |= rouge(answers, [self.generator.text(reference) for _, reference in self._questions()])
-        return metrics
+        references = [self.generator.text(reference) for _, reference in self._questions()]
+        return summary(loss, answer_scores(answers, references))
 
     def comparison(self, history: History, answers: list[str]) -> dict[str, Any]:
         """The untrained model's scores and answers beside these. A run resumed with other rows may have none."""
@@ -63,3 +61,8 @@ class Evaluator:
     def _questions(self) -> list[tuple[list[int], list[int]]]:
         samples = self.loader.dataset
         return [samples.prompt_and_answer(i) for i in range(min(self.settings.generation_samples, len(samples)))]
+
+
+def question_of(samples: Samples, index: int, media: Media) -> Question:
+    prompt, _ = samples.prompt_and_answer(index)
+    return Question(prompt, at_positions(media, slice(len(prompt))))

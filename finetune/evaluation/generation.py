@@ -1,11 +1,10 @@
-"""Greedy answers, and how close they come to the references."""
+"""Greedy answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from finetune.data.encoding.encoder import Question
 from finetune.model.hub import quiet_transformers
@@ -13,7 +12,6 @@ from finetune.model.precision import Precision
 from finetune.model.scorers import Model
 
 _PROMPTS_AT_ONCE = 8
-_ROUGE_KINDS = ("rouge1", "rouge2", "rougeL")
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,14 @@ class Generator:
             answers.update(zip(indices, self._batch([questions[i] for i in indices], max_new_tokens), strict=True))
         return [answers[index] for index in range(len(questions))]
 
+    def stream(self, question: Question, max_new_tokens: int, show: Callable[[str], None]) -> str:
+        """The answer, each piece of which is shown as soon as it is known."""
+        return self._batch([question], max_new_tokens, _Pieces(self.tokenizer, show))[0]
+
     def text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
-    def _batch(self, questions: list[Question], max_new_tokens: int) -> list[str]:
+    def _batch(self, questions: list[Question], max_new_tokens: int, streamer: TextStreamer | None = None) -> list[str]:
         prompts = [asked.tokens for asked in questions]
         media = {key: value.to(self.device) for key, value in questions[0].media.items()}
         width, pad = max(map(len, prompts)), self.tokenizer.eos_token_id
@@ -55,16 +57,18 @@ class Generator:
                 do_sample=False,
                 num_beams=1,
                 repetition_penalty=1.0,
+                streamer=streamer,
                 **media,
             )
         return [self.text(tokens) for tokens in generated[:, width:].tolist()]
 
 
-def rouge(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """Mean F1 of stemmed words, from 0 to 100."""
-    from rouge_score import rouge_scorer, tokenizers  # slow to import
+class _Pieces(TextStreamer):
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._show, self._has_begun = show, False
 
-    # Naming the default tokenizer keeps the library from logging, which would configure the root logger.
-    scorer = rouge_scorer.RougeScorer(_ROUGE_KINDS, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True))
-    scores = [scorer.score(reference, answer) for answer, reference in zip(answers, references, strict=True)]
-    return {kind: 100 * fmean(score[kind].fmeasure for score in scores) for kind in _ROUGE_KINDS}
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        text = text if self._has_begun else text.lstrip()
+        self._has_begun |= bool(text)
+        self._show(text)

@@ -4,10 +4,15 @@ import itertools
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
+from finetune.data.encoding.vision import Media
 from finetune.data.loader import BatchLoader
+from finetune.data.micro_batches import MicroBatch, Segment, cut_by_budget
+from finetune.data.samples import Samples
 from finetune.errors import TrainingError
+from finetune.evaluation.metrics import Floats
 from finetune.model.scorers import Scorer
 from finetune.model.work import divide_work
 from finetune.parallel.layout import Runner
@@ -15,6 +20,7 @@ from finetune.parallel.world import World
 
 # However small --val_batch_size is, the model gets full micro-batches.
 _BATCHES_AT_ONCE = 16
+_SAMPLES_AT_ONCE = 32
 
 
 def evaluation_loss(
@@ -43,3 +49,26 @@ def evaluation_loss(
             "try --mixed_precision no. Later, lower --lr or add --gradient_clipping."
         )
     return loss
+
+
+def sample_losses(
+    scorer: Scorer, samples: Samples, media: Callable[[int], Media], device: torch.device
+) -> tuple[Floats, Floats]:
+    """Each sample's summed loss, and its number of targets. Every rank computes all of them."""
+    losses, targets = np.zeros(len(samples)), samples.column("target_count").astype(np.float64)
+    scorer.model.eval()
+    with torch.no_grad(), scorer.active():
+        for first in range(0, len(samples), _SAMPLES_AT_ONCE):
+            segments = {}
+            for index in range(first, min(first + _SAMPLES_AT_ONCE, len(samples))):
+                tokens, labels = map(torch.from_numpy, samples.tokens_and_labels(index))
+                segments[index] = Segment(tokens, labels.roll(-1), media(index))  # the first token has no label
+            index_of = {id(segment): index for index, segment in segments.items()}
+            for group in cut_by_budget(segments.values(), scorer.token_budget):
+                indices = [index_of[id(segment)] for segment in group]
+                of_tokens = scorer.losses(MicroBatch.of(group, device)).cpu().double()
+                losses[indices] = [own.sum() for own in of_tokens.split(targets[indices].astype(int).tolist())]
+    if not np.isfinite(losses).all():
+        where = samples.where(int(np.isfinite(losses).argmin()))
+        raise TrainingError(f"The loss of {where} is not finite. Try --mixed_precision no, or an earlier checkpoint.")
+    return losses, targets

@@ -8,9 +8,9 @@ import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from finetune.checkpoints.finding import Checkpoint
-from finetune.config.data_settings import PlanSettings
 from finetune.config.schema import Settings
 from finetune.config.sources import name_of
+from finetune.config.verb_settings import PlanSettings
 from finetune.data.encoding.encoder import Encoder
 from finetune.data.encoding.vision import Vision
 from finetune.data.loader import BatchLoader
@@ -50,7 +50,8 @@ class Inputs:
 
 
 def load_inputs(settings: Settings, config: PretrainedConfig, checkpoint: Checkpoint | None, world: World) -> Inputs:
-    date = world.on_main(lambda: _template_date(settings, checkpoint))
+    began = checkpoint.manifest.run["data"]["prompt_format"].get("date") if checkpoint else None
+    date = world.on_main(lambda: template_date(settings, began))
     splits, tokenizer, vision = _prepared_once_per_node(settings, config, date, world)
     encoder = Encoder(tokenizer, settings, date, vision)
     plan = make_plan(settings, splits, global_batch(settings, world.data_size, checkpoint), world.data_size)
@@ -77,21 +78,18 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
     world = World(0, processes, torch.device("cpu"), None, settings.tensor_parallel, settings.pipeline_parallel)
     config = load_config(settings)
     check_layout(settings, config, world)
-    tokenizer, vision = _tokenizer_and_vision(settings, config)
-    splits = load_splits(settings, tokenizer, _template_date(settings, None), vision)
+    tokenizer, vision = tokenizer_and_vision(settings, config)
+    splits = load_splits(settings, tokenizer, template_date(settings, None), vision)
     plan = make_plan(settings, splits, global_batch(settings, world.data_size, None), world.data_size)
     warn_of_risks(plan, config, has_chat_template=bool(tokenizer.chat_template))
     return plan.describe() | ({"examples": describe_examples(splits, tokenizer, options.show)} if options.show else {})
 
 
-def _template_date(settings: Settings, checkpoint: Checkpoint | None) -> str:
-    began = checkpoint and checkpoint.manifest.run["data"]["prompt_format"].get("date")
+def template_date(settings: Settings, began: str | None) -> str:
     return settings.template_date or began or datetime.date.today().isoformat()
 
 
-def _tokenizer_and_vision(
-    settings: Settings, config: PretrainedConfig
-) -> tuple[PreTrainedTokenizerBase, Vision | None]:
+def tokenizer_and_vision(settings: Settings, config: PretrainedConfig) -> tuple[PreTrainedTokenizerBase, Vision | None]:
     tokenizer = load_tokenizer(settings)
     return tokenizer, Vision(load_processor(settings, tokenizer)) if sees_images(config) else None
 
@@ -99,7 +97,7 @@ def _tokenizer_and_vision(
 def _prepared_once_per_node(
     settings: Settings, config: PretrainedConfig, date: str, world: World
 ) -> tuple[Splits, PreTrainedTokenizerBase, Vision | None]:
-    tokenizer, vision = _tokenizer_and_vision(settings, config)
+    tokenizer, vision = tokenizer_and_vision(settings, config)
     # The user's function may change the tokenizer, and only the rank that calls it would know.
     sent = [tokenizer] * ("custom_dataset" in map(name_of, (*settings.sources, *settings.eval_sources)))
     splits, changed = world.once_per_node(lambda: (load_splits(settings, tokenizer, date, vision), sent))

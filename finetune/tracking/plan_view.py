@@ -25,7 +25,15 @@ class _Line(NamedTuple):
 
 
 def log_plan(plan: Plan) -> None:
-    for text, is_warning in _lines(plan, _PLACES_IN_SHORT):
+    _log(_lines(plan, _PLACES_IN_SHORT))
+
+
+def log_source(source: Plan) -> None:
+    _log(source_lines(source, _PLACES_IN_SHORT))
+
+
+def _log(lines: Iterator[_Line]) -> None:
+    for text, is_warning in lines:
         log.log(logging.WARNING if is_warning else logging.INFO, text)
 
 
@@ -47,7 +55,7 @@ def plan_text(plan: Plan) -> Text:
 
 def _lines(plan: Plan, places: int) -> Iterator[_Line]:
     for source in plan["sources"]:
-        yield from _source_lines(source, places)
+        yield from source_lines(source, places)
     yield from _schedule_lines("Training", plan)
     if plan["evaluation"]:
         yield from _schedule_lines("Evaluation", plan["evaluation"])
@@ -64,7 +72,7 @@ def _lines(plan: Plan, places: int) -> Iterator[_Line]:
     yield _Line(f"{counted(plan['steps'], 'step')} of up to {rows}, {plan['steps_per_epoch']:,} to an epoch.")
 
 
-def _source_lines(source: Plan, places: int) -> Iterator[_Line]:
+def source_lines(source: Plan, places: int = _PLACES_IN_FULL) -> Iterator[_Line]:
     name = source["source"]
     counts = {"rows_used": "used", "rows_skipped": "skipped", "rows_truncated": "shortened"}
     line = f"{name}: {counted(source['rows_read'], 'row')} read as {' and '.join(source['formats'])}, "

@@ -15,11 +15,12 @@ from finetune.data.encoding.encoded import Encoded, Limit
 from finetune.data.encoding.plain import PlainEncoder
 from finetune.data.encoding.tokenizing import Tokenizing
 from finetune.data.encoding.vision import Media, Vision
-from finetune.data.formats.examples import Conversation, Document, Example, Pair, Tokenized, Turn
+from finetune.data.formats.cells import text_of
+from finetune.data.formats.examples import Conversation, Document, Example, Pair, Tokenized
 from finetune.data.formats.messages import MessagesFormat
 from finetune.data.formats.pairs import PairFormat, first_of
 from finetune.data.formats.pictures import with_pictures
-from finetune.data.formats.recognition import SYSTEM_COLUMNS, Format
+from finetune.data.formats.recognition import MESSAGES_COLUMNS, SYSTEM_COLUMNS, Format
 from finetune.data.prompt_format import PromptFormat, as_chat_template
 from finetune.data.reading.rows import RowProblem, column_key
 from finetune.errors import InputError
@@ -80,7 +81,9 @@ class Encoder:
         template = as_chat_template(prompts, bool(self._tokenizing.start)) if prompts else None
         return PromptFormat(name=found.name, prompts=prompts, chat_template=template, stop_tokens=stops)
 
-    def prompt(self, prompt_format: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> Question:
+    def prompt(
+        self, prompt_format: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any], folder: Path = Path()
+    ) -> Question:
         """How training would ask: for a text, a row's cells, or a conversation's messages."""
         try:
             asked = _asked(prompt_format, given)
@@ -88,10 +91,15 @@ class Encoder:
                 return Question(self._plain.prompts([asked])[0], {})
             if self.vision is None:
                 return Question(self._chat.prompt(asked).tokens, {})
-            tokens, _, entries = self._chat.prompt(with_pictures(asked, _cells(given), Path()))
+            tokens, _, entries = self._chat.prompt(with_pictures(asked, _cells(given), folder))
             return Question(tokens, self.vision.media(tokens, entries))
         except RowProblem as problem:
             raise InputError(f"Cannot answer this prompt: {problem.cause}. {problem.remedy}".strip()) from None
+
+    def user_turn(self, prompt_format: PromptFormat, cells: Mapping[str, Any]) -> str:
+        """What a row's cells make the user say."""
+        asked = _asked(prompt_format, cells)
+        return asked.turns[-1].content if isinstance(asked, Conversation) else asked.question
 
     @cached_property
     def _chat(self) -> ChatEncoder:
@@ -110,16 +118,19 @@ def _cells(given: Any) -> dict[str, Any]:
 
 def _asked(saved: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) -> Pair | Conversation:
     cells = _cells(given)
-    system = first_of(SYSTEM_COLUMNS, cells)
-    if "messages" in cells or not isinstance(given, str | Mapping):
+    system, column = first_of(SYSTEM_COLUMNS, cells), first_of(MESSAGES_COLUMNS, cells)
+    if column in cells or not isinstance(given, str | Mapping):
         if not saved.is_chat:
             raise InputError("This model was not trained on conversations. Give the prompt as text.")
-        return MessagesFormat("messages", system, "tools").asking(cells or {"messages": given})
+        asked = MessagesFormat(column, system, "tools").asking(cells or {column: given})
+        while len(asked.turns) > 1 and asked.turns[-1].role == "assistant":  # a row may hold its answer
+            asked.turns.pop()
+        return asked
     if not saved.prompts:
         if not isinstance(text := cells.get("prompt", given), str):
             raise InputError("This model was not trained on columns. Give the prompt as text, or under the key prompt.")
-        user = Turn({"role": "user", "content": text}, False)
-        return Conversation([user]) if saved.is_chat else Pair(("", "text", ""), {"text": text}, "")
+        pair = Pair(("", "text", ""), {"text": text}, "", text_of(cells.get(system), system))
+        return pair.as_conversation() if saved.is_chat else pair
     columns = set(saved.prompts[-1][1::2])
     if isinstance(given, str) and len(columns) > 1:
         raise InputError(f"The prompt has the columns {', '.join(sorted(columns))}. Give a dict of them.")

@@ -17,7 +17,7 @@ Format = PairFormat | MessagesFormat | TextFormat | TokensFormat
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _TOOLS_COLUMNS = ("tools", "functions")
-_MESSAGES_COLUMNS = ("messages", "conversations", "conversation")
+MESSAGES_COLUMNS = ("messages", "conversations", "conversation")
 _NEVER_SUGGESTED = ("", "id", "index", "rejected")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["']role["']\s*:\s*["']assistant["']""", re.DOTALL)
 _ASKS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.asks))
@@ -85,7 +85,7 @@ class Recogniser:
             return self._pair(columns, system)
         if "input_ids" in columns:
             return TokensFormat()
-        pair, messages = self._pair(columns, system), first_of(_MESSAGES_COLUMNS, columns)
+        pair, messages = self._pair(columns, system), first_of(MESSAGES_COLUMNS, columns)
         if messages in columns:
             return MessagesFormat(messages, system, first_of(_TOOLS_COLUMNS, columns))
         return pair or (TextFormat("text") if "text" in columns else None)

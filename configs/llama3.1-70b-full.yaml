@@ -1,0 +1,14 @@
+# All weights, sharded over several nodes. recipes/multi_node.slurm launches it.
+# The model is gated: accept its licence and run `hf auth login`. Not run with the real weights.
+model_name: meta-llama/Llama-3.1-70B-Instruct
+as_chat: true
+batching_strategy: padding
+num_epochs: 2
+lr_scheduler: cosine
+warmup_steps: 10
+gradient_clipping: true
+batch_size_training: 4
+lr: 5e-6
+enable_fsdp: true
+save_steps: 200
+keep_checkpoints: 2

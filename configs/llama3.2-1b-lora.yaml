@@ -1,0 +1,16 @@
+# LoRA on one GPU. Give --dataset.
+# The model is gated: accept its licence and run `hf auth login`. Not run with the real weights.
+model_name: meta-llama/Llama-3.2-1B-Instruct
+as_chat: true
+batching_strategy: padding
+num_epochs: 2
+lr_scheduler: cosine
+warmup_steps: 10
+gradient_clipping: true
+batch_size_training: 16
+lr: 2e-4
+use_peft: true
+lora_config:
+  r: 16
+  lora_alpha: 32
+  target_modules: all-linear

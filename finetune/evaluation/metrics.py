@@ -1,0 +1,60 @@
+"""Scores of single samples, their means, and how sure a difference between two models is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune.tracking.records import perplexity
+
+Floats = NDArray[np.float64]
+
+_ROUGE_KINDS = ("rouge1", "rouge2", "rougeL")
+_RESAMPLES = 2000
+
+
+def answer_scores(answers: Sequence[str], references: Sequence[str]) -> dict[str, Floats]:
+    """For each answer, from 0 to 100: the F1 of its stemmed words, and whether it is the reference."""
+    if not answers:
+        return {}
+    from rouge_score import rouge_scorer, tokenizers  # slow to import
+
+    # Naming the default tokenizer keeps the library from logging, which would configure the root logger.
+    scorer = rouge_scorer.RougeScorer(_ROUGE_KINDS, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True))
+    pairs = list(zip(references, answers, strict=True))
+    scores = [scorer.score(*pair) for pair in pairs]
+    rouge = {kind: np.array([100.0 * score[kind].fmeasure for score in scores]) for kind in _ROUGE_KINDS}
+    return rouge | {"exact_match": np.array([100.0 * (reference == answer) for reference, answer in pairs])}
+
+
+def summary(loss: float, of_answers: dict[str, Floats]) -> dict[str, float]:
+    """The keys of eval_metrics.json."""
+    means = {kind: float(scores.mean()) for kind, scores in of_answers.items()}
+    return {"eval_loss": loss, "eval_perplexity": perplexity(loss), **means}
+
+
+@dataclass(frozen=True)
+class Scores:
+    losses: Floats  # each sample's, summed over its targets
+    targets: Floats
+    answers: list[str] = field(default_factory=list)
+    of_answers: dict[str, Floats] = field(default_factory=dict)
+
+    def summary(self) -> dict[str, float]:
+        return summary(float(self.losses.sum() / self.targets.sum()), self.of_answers)
+
+
+def differences(tuned: Scores, base: Scores, seed: int) -> dict[str, dict[str, float]]:
+    """Tuned minus base, with a 95% interval from resampling the samples, each with both of its scores."""
+    found = {"eval_loss": _interval(tuned.losses - base.losses, tuned.targets, seed)}
+    for kind, scores in tuned.of_answers.items():
+        found[kind] = _interval(scores - base.of_answers[kind], np.ones_like(scores), seed)
+    return found
+
+
+def _interval(changes: Floats, weights: Floats, seed: int) -> dict[str, float]:
+    rng = np.random.default_rng(seed)
+    draws = (rng.integers(len(changes), size=len(changes)) for _ in range(_RESAMPLES))
+    low, high = np.percentile([changes[drawn].sum() / weights[drawn].sum() for drawn in draws], [2.5, 97.5])
+    return {"value": float(changes.sum() / weights.sum()), "low": float(low), "high": float(high)}

@@ -1,0 +1,152 @@
+"""Opening what a run left, or any model, to score it or to ask it."""
+
+import gc
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from peft import PeftConfig
+from transformers import PretrainedConfig
+
+from finetune.config.command_line import flat_values
+from finetune.config.data_settings import RECIPE_GROUPS, DataSettings, FormatSettings
+from finetune.config.load import load_settings
+from finetune.config.model_settings import MODEL_GROUPS, ModelSettings
+from finetune.config.names import FIELDS
+from finetune.config.schema import Settings
+from finetune.config.sources import exists
+from finetune.data.encoding.encoder import Encoder
+from finetune.data.prompt_format import PromptFormat
+from finetune.errors import InputError
+from finetune.evaluation.generation import Generator
+from finetune.export.origin import Origin, find_origin
+from finetune.model.building import BuiltModel, build_model
+from finetune.model.hub import loading
+from finetune.model.loading import load_config, model_fingerprint
+from finetune.model.precision import Precision, choose_precision
+from finetune.parallel.feasibility import check_layout
+from finetune.parallel.world import World, join_world
+from finetune.run.inputs import template_date, tokenizer_and_vision
+from finetune.weights.dcp_reader import DcpReader
+
+_COLUMN_FLAGS = {"prompt_column", "response_column", "prompt_template", "messages_column", "text_column"}
+_OF_THE_MODEL = ({*ModelSettings.model_fields, *MODEL_GROUPS} - {"trust_remote_code"}) | {"fsdp_config.dcp_path"}
+_OF_THE_SOURCES = {*DataSettings.model_fields, *RECIPE_GROUPS} - {"cache_dir"}
+_OF_THE_RESULT = {*FormatSettings.model_fields, "context_length", "seed", "max_new_tokens", "generation_samples"}
+_OF_THE_RESULT |= {"mixed_precision", "use_fp16", "model_dtype", "fsdp_config.pure_bf16"}
+
+
+class Loaded(NamedTuple):
+    built: BuiltModel
+    precision: Precision
+    generator: Generator
+
+
+@dataclass(frozen=True)
+class Reopened:
+    origin: Origin | None  # None for a model on the Hub
+    settings: Settings  # those that build the tuned model
+    base: Settings | None  # and the model that it started from
+    encoder: Encoder
+    world: World
+
+    @property
+    def prompt_format(self) -> PromptFormat | None:
+        return self.origin.prompt_format if self.origin else None
+
+    def tuned_model(self) -> Loaded:
+        origin = self.origin
+        if origin and self.base and (origin.is_checkpoint or self.settings.use_peft):
+            self.check_base()
+        loaded = self._load(self.settings)
+        if origin and origin.is_checkpoint:
+            names, weights = loaded.built.layout.borrowed, loaded.built.model.named_parameters()
+            trained = {f"model.{names.get(name, name)}": each.detach() for name, each in weights if each.requires_grad}
+            self.world.on_each(lambda: DcpReader(origin.path).load_into(trained))
+        return loaded
+
+    def base_model(self) -> Loaded:
+        assert self.base is not None
+        return self._load(self.base)
+
+    def check_base(self) -> None:
+        assert self.origin is not None and self.base is not None
+        run = self.origin.run
+        if run and model_fingerprint(self.base) != run["model"]["fingerprint"]:
+            raise InputError(
+                f"The weights or the config of {self.base.model_name} differ from those that {self.origin.path} was "
+                "trained on. Give a copy of those files as --model_name."
+            )
+
+    def _load(self, settings: Settings) -> Loaded:
+        gc.collect()  # the other model must be gone first
+        world, tokenizer = self.world, self.encoder.tokenizer
+        precision = world.on_main(lambda: choose_precision(self.settings, world.device))
+        if not (self.origin and self.origin.run) and settings.weights_dtype == "auto":
+            precision = Precision(precision.compute, precision.compute)  # nothing is trained
+        built = build_model(settings, _checked_config(settings, world), tokenizer, precision, world)
+        if self.prompt_format:
+            self.prompt_format.apply(tokenizer, built.model.generation_config)
+        return Loaded(built, precision, Generator(built.model, tokenizer, precision, world.device))
+
+
+def reopen(checkpoint: str, flags: Mapping[str, Any]) -> Reopened:
+    """`flags` go by their full names, and override the run's settings."""
+    origin = find_origin(checkpoint) if exists(checkpoint) else None
+    values = _stored_settings(origin, flags) | dict(flags) | {"batching_strategy": "padding", "run_validation": True}
+    values["enable_fsdp"] = values.get("enable_fsdp") or "fsdp_config.dcp_path" in values
+    tuned, base = _models(checkpoint, origin, values)
+    settings = load_settings(tuned)
+    world = join_world(settings.device, settings.enable_fsdp, settings.tensor_parallel, settings.pipeline_parallel)
+    tokenizer, vision = tokenizer_and_vision(settings, _checked_config(settings, world))
+    saved = origin.prompt_format if origin else None
+    if saved and saved.is_chat:
+        tokenizer.chat_template = saved.chat_template
+    encoder = Encoder(tokenizer, settings, template_date(settings, saved.date if saved else None), vision)
+    return Reopened(origin, settings, base and load_settings(base), encoder, world)
+
+
+def _stored_settings(origin: Origin | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that decide the model and what it is asked. How the run was executed does not matter here."""
+    wanted = _OF_THE_MODEL | _OF_THE_RESULT
+    wanted |= set() if flags.keys() & {"dataset", "eval_dataset"} else _OF_THE_SOURCES
+    # The saved template stands for the flag, whose file may be gone. A stored run never chooses code to run.
+    wanted -= {"chat_template"} | (_COLUMN_FLAGS if flags.keys() & _COLUMN_FLAGS else set())
+    stored = flat_values(origin.run.get("settings", {})) if origin else {}
+    values = {
+        name: value
+        for name, value in stored.items()
+        if name in FIELDS and name != "custom_dataset.file" and {name, name.partition(".")[0]} & wanted
+        if (tuple(value) if isinstance(value, list) else value) != FIELDS[name].default
+    }
+    return values | ({"as_chat": True} if origin and origin.prompt_format and origin.prompt_format.is_chat else {})
+
+
+def _models(checkpoint: str, origin: Origin | None, values: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The settings of the tuned model, and of its base if there is one."""
+    plain = {name: value for name, value in values.items() if not {name, name.partition(".")[0]} & _OF_THE_MODEL}
+    plain |= {"trust_remote_code": values.get("trust_remote_code", False)}
+    if origin is None:
+        return plain | {"model_name": checkpoint}, None
+    home = origin.path.parent if origin.is_checkpoint else origin.path
+    if any(home.glob("tokenizer*")) and (home == origin.path or (home / "run.json").exists()):
+        values = values | {"tokenizer_name": str(home)}
+    if adapter_base := _adapter_base(origin.path):
+        values = {"model_name": adapter_base} | values | {"use_peft": True, "from_peft_checkpoint": str(origin.path)}
+    shared = ("model_name", "tokenizer_name", "fsdp_config.dcp_path")
+    base = plain | {name: values[name] for name in shared if name in values} if "model_name" in values else None
+    return values if origin.is_checkpoint or adapter_base else plain | {"model_name": str(origin.path)}, base
+
+
+def _adapter_base(folder: Path) -> str | None:
+    if not (folder / "adapter_config.json").is_file():
+        return None
+    with loading("adapter", str(folder)):
+        return str(PeftConfig.from_pretrained(str(folder)).base_model_name_or_path)
+
+
+def _checked_config(settings: Settings, world: World) -> PretrainedConfig:
+    config = load_config(settings)
+    check_layout(settings, config, world)
+    return config

@@ -1,0 +1,18 @@
+#!/bin/bash
+# sbatch recipes/multi_node.slurm DATASET OUTPUT_DIR
+# Both paths, and the Hub's cache, must be on storage that all nodes share. Not run on a cluster.
+#SBATCH --job-name=finetune
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
+#SBATCH --time=24:00:00
+# SIGTERM ten minutes before the limit lets the step finish and be saved. Submitting again goes on from there.
+#SBATCH --signal=TERM@600
+set -euo pipefail
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+
+srun torchrun --nnodes "$SLURM_NNODES" --nproc_per_node 8 --max-restarts 3 --shutdown-timeout 540 \
+    --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "$first_node:29500" \
+    -m finetune --config llama3.1-70b-full --dataset "$1" --output_dir "$2" --resume_from_checkpoint auto

@@ -1,0 +1,117 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from rouge_score import rouge_scorer
+from transformers import AutoModelForCausalLM
+
+import finetune
+from finetune.cli import run_command
+from finetune.evaluation.metrics import Scores, answer_scores, differences
+from tests.support.oracle import encode_file
+from tests.support.ranks import Job, run_cli
+from tests.support.runs import LORA, METHODS, metrics, train_each
+from tests.support.tiny import demo_rows, write_jsonl
+
+
+def evaluate(capsys, checkpoint, *arguments):
+    capsys.readouterr()
+    assert run_command(["evaluate", "--checkpoint", str(checkpoint), "--json", *arguments]) == 0, (
+        capsys.readouterr().err
+    )
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_agrees_with_training_and_with_plain_generation(settings, tokenizer, method, capsys):
+    settings |= METHODS[method] | {"lr": 1e-2}
+    trained = finetune.main(**settings)
+    results = evaluate(capsys, "out", "--generation_samples", "2", "--max_new_tokens", "8")
+    assert results["eval_loss"] == pytest.approx(trained["eval_loss"], abs=1e-5)
+    assert results["base"]["eval_loss"] == pytest.approx(trained["before"]["eval_loss"], abs=1e-5)
+    change = results["difference"]["eval_loss"]
+    assert change["low"] < change["value"] == pytest.approx(results["eval_loss"] - results["base"]["eval_loss"])
+    assert change["value"] < change["high"] < 0
+
+    base = AutoModelForCausalLM.from_pretrained(settings["model_name"])
+    own = AutoModelForCausalLM.from_pretrained(settings["model_name"] if method == "lora" else "out")
+    models = {"before": base, "after": PeftModel.from_pretrained(own, "out") if method == "lora" else own}
+    rows = [json.loads(line) for line in Path(results["predictions"]).read_text().splitlines()]
+    assert [row["reference"] for row in rows] == [row["summary"] for row in demo_rows("validation")[:3]]
+    assert "after" not in rows[2]
+    for row, (tokens, length) in zip(rows[:2], encode_file(settings["eval_dataset"], tokenizer), strict=False):
+        for key, model in models.items():
+            answer = model.generate(torch.tensor([tokens[:length]]), max_new_tokens=8, do_sample=False)[0, length:]
+            assert row[key] == tokenizer.decode(answer, skip_special_tokens=True).strip()
+            loss = model(torch.tensor([tokens]), labels=torch.tensor([[-100] * length + tokens[length:]])).loss
+            assert row[f"loss_{key}"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+def test_a_checkpoint_of_another_layout_in_one_process_and_on_two(settings, capsys):
+    runs = [settings | {"pipeline_parallel": 2, "output_dir": "stages"}, settings | LORA | {"enable_fsdp": True}]
+    Job(2, train_each, *runs).results()
+    for folder, step in (("stages", 3), ("out", 2)):
+        [expected] = [line["eval_loss"] for line in metrics(folder, "eval_loss") if line["step"] == step]
+        assert evaluate(capsys, f"{folder}/checkpoint-{step}")["eval_loss"] == pytest.approx(expected, abs=1e-5)
+    job = Job(2, run_cli, "evaluate", "--checkpoint", "out/checkpoint-2", "--enable_fsdp", "--json")
+    assert job.exit_codes() == [0, 0], job.stderr
+    assert json.loads(job.stdout)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_hold_out_is_found_again_and_other_data_gets_the_runs_template(settings, capsys):
+    rows = [{"en": row["summary"], "name": row["summary"].split()[0]} for row in demo_rows("train")[:40]]
+    flags = {"prompt_template": "Who? {en}\n", "response_column": "name", "eval_dataset": None, "max_train_step": 1}
+    trained = finetune.main(**settings | flags | {"dataset": write_jsonl("rows.jsonl", rows)})
+    results = evaluate(capsys, "out")
+    assert (results["samples"], results["eval_loss"]) == (2, pytest.approx(trained["eval_loss"], abs=1e-5))
+    results = evaluate(capsys, "out", "--dataset", write_jsonl("other.jsonl", rows[:3]), "--compare", "false")
+    assert results["samples"] == 3 and "base" not in results
+    assert json.loads(Path(results["predictions"]).read_text().splitlines()[0])["prompt"] == f"Who? {rows[0]['en']}"
+
+
+def test_a_plain_model_needs_data_and_has_no_base(settings, capsys):
+    assert run_command(["evaluate", "--checkpoint", settings["model_name"]]) == 2
+    assert "Give it as --dataset" in capsys.readouterr().err
+    results = evaluate(capsys, settings["model_name"], "--dataset", settings["eval_dataset"], "--mixed_precision", "no")
+    assert results["eval_loss"] == pytest.approx(finetune.prepare(**settings).evaluate()["eval_loss"], abs=1e-5)
+    assert "base" not in results and results["predictions"].startswith("runs/")
+
+
+def test_a_whole_model_is_scored_without_its_base_and_an_adapter_is_not(settings, capsys):
+    settings |= {"model_name": shutil.copytree(settings["model_name"], "base"), "max_train_step": 1}
+    train_each(settings, settings | LORA | {"output_dir": "adapter"})
+    shutil.move("base", "moved")
+    assert run_command(["evaluate", "--checkpoint", "out"]) == 0
+    shown = capsys.readouterr()
+    assert "The base model is not compared" in shown.err and "Perplexity" in shown.out
+    assert run_command(["evaluate", "--checkpoint", "adapter"]) == 2
+    assert run_command(["evaluate", "--checkpoint", "adapter", "--model_name", "moved"]) == 0
+    assert "change (95% interval)" in capsys.readouterr().out
+
+
+def test_a_stored_run_cannot_choose_code_to_run(settings, capsys):
+    Path("mine.py").write_text("open('ran', 'w')\nget_custom_dataset = lambda *_: [{'text': 'Some words'}]")
+    finetune.main(**settings | {"dataset": "custom_dataset", "file": "mine.py", "eval_dataset": None})
+    Path("ran").unlink()
+    assert run_command(["evaluate", "--checkpoint", "out"]) == 2
+    assert "--custom_dataset.file" in capsys.readouterr().err and not Path("ran").exists()
+    assert evaluate(capsys, "out", "--custom_dataset.file", "mine.py")["samples"] == 1
+
+
+def test_scores_of_answers():
+    scores = answer_scores(["the cats ran", "same"], ["a cat runs home", "same"])
+    expected = rouge_scorer.RougeScorer(["rougeL"], use_stemmer=True).score("a cat runs home", "the cats ran")
+    assert scores["rougeL"].tolist() == [pytest.approx(100 * expected["rougeL"].fmeasure), 100]
+    assert scores["exact_match"].tolist() == [0, 100]
+
+
+def test_the_interval_is_that_of_paired_samples():
+    rng, ones = np.random.default_rng(0), np.ones(400)
+    base, change = rng.normal(50, 10, 400), rng.normal(-1, 2, 400)
+    found = differences(Scores(base + change, ones), Scores(base, ones), seed=1)["eval_loss"]
+    margin = 1.96 * change.std() / 20
+    assert [found["low"], found["high"]] == pytest.approx([change.mean() - margin, change.mean() + margin], abs=0.02)
