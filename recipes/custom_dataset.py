@@ -1,6 +1,6 @@
 """Rows that no flag describes: here, who takes part in each bundled dialogue.
 
-    python -m finetune --config demo --dataset custom_dataset --custom_dataset.file recipes/custom_dataset.py
+python -m finetune --config demo --dataset custom_dataset --custom_dataset.file recipes/custom_dataset.py
 """
 
 import json

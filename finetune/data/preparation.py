@@ -78,12 +78,15 @@ def load_splits(
 
 
 def load_evaluation(settings: Settings, encoder: Encoder) -> tuple[Samples, list[Part]]:
-    """The evaluation samples alone. The training data is read only if they are held out of it."""
+    """The evaluation samples alone. The training data is read only if they are held out of it.
+
+    The parts are those of validation splits, and there are none if any samples were held out.
+    """
     if not settings.eval_sources:
         splits = load_splits(settings, encoder.tokenizer, encoder.date or "", encoder.vision)
         if splits.evaluation is None:
             raise InputError("The run had no evaluation data. Give some as --dataset.")
-        return splits.evaluation, splits.eval_parts
+        return splits.evaluation, [] if any(part.held_out for part in splits.train_parts) else splits.eval_parts
     custom, loader = _custom_dataset(settings, encoder.tokenizer, encoder.vision), _Loader(settings, encoder)
     parts = [
         loader.part(locate(entry, settings, custom, for_evaluation=True).evaluation())

@@ -10,7 +10,7 @@ import torch
 from finetune.data.encoding.vision import Media
 from finetune.data.loader import BatchLoader
 from finetune.data.micro_batches import MicroBatch, Segment, cut_by_budget
-from finetune.data.samples import Samples
+from finetune.data.samples import NO_LOSS, Samples
 from finetune.errors import TrainingError
 from finetune.evaluation.metrics import Floats
 from finetune.model.scorers import Scorer
@@ -52,23 +52,29 @@ def evaluation_loss(
 
 
 def sample_losses(
-    scorer: Scorer, samples: Samples, media: Callable[[int], Media], device: torch.device
+    scorer: Scorer, samples: Samples, media: Callable[[int], Media], longest: int, device: torch.device
 ) -> tuple[Floats, Floats]:
     """Each sample's summed loss, and its number of targets. Every rank computes all of them."""
     losses, targets = np.zeros(len(samples)), samples.column("target_count").astype(np.float64)
     scorer.model.eval()
     with torch.no_grad(), scorer.active():
         for first in range(0, len(samples), _SAMPLES_AT_ONCE):
-            segments = {}
-            for index in range(first, min(first + _SAMPLES_AT_ONCE, len(samples))):
-                tokens, labels = map(torch.from_numpy, samples.tokens_and_labels(index))
-                segments[index] = Segment(tokens, labels.roll(-1), media(index))  # the first token has no label
-            index_of = {id(segment): index for index, segment in segments.items()}
-            for group in cut_by_budget(segments.values(), scorer.token_budget):
-                indices = [index_of[id(segment)] for segment in group]
+            indices = range(first, min(first + _SAMPLES_AT_ONCE, len(samples)))
+            owned = [(index, piece) for index in indices for piece in _pieces(samples, index, media(index), longest)]
+            owner = {id(piece): index for index, piece in owned}
+            for group in cut_by_budget((piece for _, piece in owned), scorer.token_budget):
                 of_tokens = scorer.losses(MicroBatch.of(group, device)).cpu().double()
-                losses[indices] = [own.sum() for own in of_tokens.split(targets[indices].astype(int).tolist())]
+                counts = [int((piece.shift_labels != NO_LOSS).sum()) for piece in group]
+                for piece, own in zip(group, of_tokens.split(counts), strict=True):
+                    losses[owner[id(piece)]] += float(own.sum())
     if not np.isfinite(losses).all():
         where = samples.where(int(np.isfinite(losses).argmin()))
         raise TrainingError(f"The loss of {where} is not finite. Try --mixed_precision no, or an earlier checkpoint.")
     return losses, targets
+
+
+def _pieces(samples: Samples, index: int, media: Media, longest: int) -> list[Segment]:
+    """Only concat packing leaves a sample longer than the context."""
+    tokens, labels = map(torch.from_numpy, samples.tokens_and_labels(index))
+    pieces = zip(tokens.split(longest), labels.roll(-1).split(longest), strict=True)  # the first token has no label
+    return [Segment(ids, targets, media) for ids, targets in pieces if (targets != NO_LOSS).any()]

@@ -15,12 +15,13 @@ from finetune.data.formats.recognition import MESSAGES_COLUMNS, SYSTEM_COLUMNS
 from finetune.data.prompt_format import PromptFormat
 from finetune.data.reading.decoding import TextFile
 from finetune.data.reading.files import read_file
-from finetune.data.reading.rows import Reading, Row, RowProblem, Unusable
+from finetune.data.reading.rows import Reading, Row, RowProblem, Unusable, column_key
 from finetune.errors import InputError
 from finetune.run.reopening import Reopened, reopen
 from finetune.tracking.console import is_first_process, printable, stderr
 
 _ROWS_AT_ONCE = 64
+_OF_TRAINING = {"prompt_template", "response_column", "as_chat", "chat_template"}
 
 
 def generate(options: GenerateSettings, flags: Mapping[str, Any]) -> None:
@@ -29,6 +30,10 @@ def generate(options: GenerateSettings, flags: Mapping[str, Any]) -> None:
         raise InputError("--prompt and --dataset both say what to answer. Give one of them.")
     if file and not (exists(file) and expanded(file).is_file()):
         raise InputError(f"--dataset {file} is not a file. Give a table of prompts, or a text with one on each line.")
+    if file and options.images:
+        raise InputError("--images goes with --prompt. Name each row's images in a column image.")
+    if fixed := sorted(flags.keys() & _OF_TRAINING):
+        raise InputError(f"The model is asked as it was trained, so --{fixed[0]} has no effect. Leave it out.")
     opened = reopen(options.checkpoint, flags)
     if options.images and not opened.encoder.vision:
         raise InputError("--images needs a vision model. Leave it out.")
@@ -48,6 +53,11 @@ class _Asker:
         self._opened, self._options = opened, options
         has_template = opened.encoder.template is not None
         self._format = opened.prompt_format or PromptFormat(name="", is_chat=has_template, stop_tokens=())
+        # The run's own names for the columns that have one meaning.
+        flagged = {"messages": opened.settings.messages_column, "prompt": opened.settings.prompt_column}
+        if not (self._format.prompts or self._format.is_chat):
+            flagged["prompt"] = opened.settings.text_column or "text"
+        self._meanings = {column_key(column): meaning for meaning, column in flagged.items() if column}
         self._columns = self._format.prompts[-1][1::2] if self._format.prompts else ("prompt",)
 
     def answer_aloud(self, prompts: Iterator[str] | list[str]) -> None:
@@ -78,7 +88,12 @@ class _Asker:
                 _show(json.dumps(line) + "\n")
 
     def _used_columns(self, columns: Collection[str]) -> set[str]:
-        asking = {"prompt", *MESSAGES_COLUMNS, *itertools.chain(*(each[1::2] for each in self._format.prompts))}
+        asking = {
+            "prompt",
+            *self._meanings,
+            *MESSAGES_COLUMNS,
+            *itertools.chain(*(each[1::2] for each in self._format.prompts)),
+        }
         return {*asking, *SYSTEM_COLUMNS, *IMAGE_COLUMNS, "tools"} & set(columns) if asking & set(columns) else set()
 
     def _question(self, path: Path, row: Row) -> Question:
@@ -92,7 +107,7 @@ class _Asker:
             raise InputError(f"{path}, {row.place}: {error}") from None
 
     def _cells(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        cells = dict(given)
+        cells = {self._meanings[name]: given[name] for name in given.keys() & self._meanings.keys()} | dict(given)
         if "prompt" in cells and not cells.keys() & set(self._columns):
             if len(set(self._columns)) > 1:
                 raise InputError(f"The prompt has the columns {', '.join(self._columns)}. Give them in a --dataset.")

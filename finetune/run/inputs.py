@@ -2,6 +2,7 @@
 
 import datetime
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -117,6 +118,7 @@ def _described(plan: Plan, weights_fingerprint: str) -> dict[str, Any]:
         evaluated = {"fingerprint": splits.evaluation.fingerprint(), "rows": min(rows, limit or rows)}
     return {
         "settings": plan.settings.model_dump(mode="json"),
+        "working_directory": str(Path.cwd()),  # which the settings' paths are relative to
         "data": {
             "fingerprint": splits.train.fingerprint(),
             "sources": describe_sources(splits),

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from finetune.config.schema import Settings
+from finetune.data.formats.pairs import as_template
 from finetune.data.overview import describe_lengths, describe_repetition, describe_schedule, describe_sources
 from finetune.data.preparation import Splits
 from finetune.data.samples import Samples
@@ -101,7 +102,7 @@ def _warn_of_formats(plan: Plan, has_chat_template: bool) -> None:
             "in its place. For an instruct model, add --as_chat."
         )
     if saved.is_chat and saved.prompts and (saved.prompts[-1][0] or saved.prompts[-1][2:] != ("",)):
-        shape = "".join(f"{{{part}}}" if index % 2 else part for index, part in enumerate(saved.prompts[-1]))
+        shape = as_template(saved.prompts[-1])
         log.info(f"The user's turn is {shape!r}. A server adds only the chat template, so send it all of that.")
     if (settings.as_chat or settings.chat_template) and not any(found.is_chat for found in formats):
         log.warning("--as_chat and --chat_template have no effect on raw text and on tokens.")

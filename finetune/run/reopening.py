@@ -17,6 +17,7 @@ from finetune.config.names import FIELDS
 from finetune.config.schema import Settings
 from finetune.config.sources import exists
 from finetune.data.encoding.encoder import Encoder
+from finetune.data.formats.pairs import OWN_TEMPLATE, as_template
 from finetune.data.prompt_format import PromptFormat
 from finetune.errors import InputError
 from finetune.evaluation.generation import Generator
@@ -34,7 +35,14 @@ _COLUMN_FLAGS = {"prompt_column", "response_column", "prompt_template", "message
 _OF_THE_MODEL = ({*ModelSettings.model_fields, *MODEL_GROUPS} - {"trust_remote_code"}) | {"fsdp_config.dcp_path"}
 _OF_THE_SOURCES = {*DataSettings.model_fields, *RECIPE_GROUPS} - {"cache_dir"}
 _OF_THE_RESULT = {*FormatSettings.model_fields, "context_length", "seed", "max_new_tokens", "generation_samples"}
-_OF_THE_RESULT |= {"mixed_precision", "use_fp16", "model_dtype", "fsdp_config.pure_bf16"}
+_OF_THE_RESULT |= {
+    "batching_strategy",
+    "packing_style",
+    "mixed_precision",
+    "use_fp16",
+    "model_dtype",
+    "fsdp_config.pure_bf16",
+}
 
 
 class Loaded(NamedTuple):
@@ -94,9 +102,11 @@ class Reopened:
 def reopen(checkpoint: str, flags: Mapping[str, Any]) -> Reopened:
     """`flags` go by their full names, and override the run's settings."""
     origin = find_origin(checkpoint) if exists(checkpoint) else None
-    values = _stored_settings(origin, flags) | dict(flags) | {"batching_strategy": "padding", "run_validation": True}
+    values = _stored_settings(origin, flags) | dict(flags) | {"run_validation": True}
+    if values.get("packing_style") != "concat":  # no other way of batching changes the samples
+        values["batching_strategy"] = "padding"
     values["enable_fsdp"] = values.get("enable_fsdp") or "fsdp_config.dcp_path" in values
-    tuned, base = _models(checkpoint, origin, values)
+    tuned, base = _models(checkpoint, origin, values, flags)
     settings = load_settings(tuned)
     world = join_world(settings.device, settings.enable_fsdp, settings.tensor_parallel, settings.pipeline_parallel)
     tokenizer, vision = tokenizer_and_vision(settings, _checked_config(settings, world))
@@ -120,18 +130,23 @@ def _stored_settings(origin: Origin | None, flags: Mapping[str, Any]) -> dict[st
         if name in FIELDS and name != "custom_dataset.file" and {name, name.partition(".")[0]} & wanted
         if (tuple(value) if isinstance(value, list) else value) != FIELDS[name].default
     }
-    return values | ({"as_chat": True} if origin and origin.prompt_format and origin.prompt_format.is_chat else {})
+    saved = origin.prompt_format if origin else None
+    if saved and saved.name == OWN_TEMPLATE and not stored and not flags.keys() & {"prompt_template", "prompt_column"}:
+        values["prompt_template"] = as_template(saved.prompts[0])  # an export has no settings
+    return values | ({"as_chat": True} if saved and saved.is_chat else {})
 
 
-def _models(checkpoint: str, origin: Origin | None, values: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+def _models(
+    checkpoint: str, origin: Origin | None, values: dict[str, Any], flags: Mapping[str, Any]
+) -> tuple[dict[str, Any], Any]:
     """The settings of the tuned model, and of its base if there is one."""
     plain = {name: value for name, value in values.items() if not {name, name.partition(".")[0]} & _OF_THE_MODEL}
-    plain |= {"trust_remote_code": values.get("trust_remote_code", False)}
+    plain |= {name: flags[name] for name in flags.keys() & {"tokenizer_name"}}
     if origin is None:
         return plain | {"model_name": checkpoint}, None
     home = origin.path.parent if origin.is_checkpoint else origin.path
     if any(home.glob("tokenizer*")) and (home == origin.path or (home / "run.json").exists()):
-        values = values | {"tokenizer_name": str(home)}
+        values = values | {"tokenizer_name": flags.get("tokenizer_name", str(home))}
     if adapter_base := _adapter_base(origin.path):
         values = {"model_name": adapter_base} | values | {"use_peft": True, "from_peft_checkpoint": str(origin.path)}
     shared = ("model_name", "tokenizer_name", "fsdp_config.dcp_path")

@@ -5,6 +5,7 @@ import logging
 import tempfile
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ def evaluate(options: EvaluateSettings, flags: Mapping[str, Any]) -> dict[str, A
         log.info("Scoring the model that it started from.")
         base = _scores(opened.base_model(), samples, opened)
         results |= {"base": base.summary(), "difference": differences(tuned, base, opened.settings.seed)}
+    settings = opened.settings
+    results["data"] = ", ".join(settings.eval_sources) or "the run's evaluation data"
     results |= {"checkpoint": options.checkpoint, "predictions": str(folder / "predictions.jsonl")}
     world.on_main(lambda: _write(folder, results, _predictions(samples, tuned, base, opened)))
     return results
@@ -56,7 +59,9 @@ def _samples(opened: Reopened, is_given: bool) -> Samples:
     if not is_given and (not (opened.origin and opened.origin.run) or any(name.startswith("<") for name in stored)):
         raise InputError("No run says which file to evaluate on. Give it as --dataset.")
     check_paths(settings.model_copy(update={"dataset": settings.eval_dataset or settings.dataset}))
-    samples, parts = opened.world.once_per_node(lambda: load_evaluation(settings, encoder))
+    load = partial(load_evaluation, settings, encoder)
+    # The user's function may add tokens, which every rank has to know.
+    samples, parts = load() if "custom_dataset" in stored else opened.world.once_per_node(load)
     saved = opened.prompt_format
     for part in parts:
         log_source(describe_part(part))
@@ -68,7 +73,14 @@ def _samples(opened: Reopened, is_given: bool) -> Samples:
     if not is_given and (run["evaluation"] or {}).get("fingerprint") != samples.fingerprint():
         if run["evaluation"] is None:
             raise InputError("The run held nothing out, so all its rows were trained on. Give others as --dataset.")
+        if not parts:
+            raise InputError(
+                "The data or the settings have changed, so the rows that the run held out cannot be told from those "
+                "that it trained on. Undo the change, or give other rows as --dataset."
+            )
         log.warning("These are not quite the samples that the run was evaluated on: has the data changed?")
+    if settings.row_style == "concat":
+        log.info("Each sample is scored on its own, so the loss may differ from that of the run's concat rows.")
     limit = settings.max_eval_step * settings.val_batch_size
     return samples.first(limit) if limit else samples
 
@@ -95,7 +107,7 @@ def _scores(loaded: Loaded, samples: Samples, opened: Reopened) -> Scores:
         scorer: Scorer = VisionScorer(built.model, built.model, precision, vision)
     else:
         scorer = choose_scorer(built.model, built.model, precision, samples, settings, opened.world)
-    losses, targets = sample_losses(scorer, samples, media, opened.world.device)
+    losses, targets = sample_losses(scorer, samples, media, settings.context_length, opened.world.device)
     asked = range(min(settings.generation_samples, len(samples)))
     questions: list[Question] = [question_of(samples, index, media(index)) for index in asked]
     answers = generator.answers(questions, settings.max_new_tokens)
@@ -123,7 +135,7 @@ def _new_folder(opened: Reopened) -> Path:
     home = expanded(given) if given else (run if run and (run / "run.json").exists() else Path("runs")) / "evaluations"
     try:
         home.mkdir(parents=True, exist_ok=True)
-        if given and not (home / "predictions.jsonl").exists():
+        if given and not any((home / name).exists() for name in ("predictions.jsonl", "evaluation.json")):
             return home
         folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-", dir=home))
         folder.chmod(home.stat().st_mode)

@@ -68,9 +68,35 @@ def test_the_hold_out_is_found_again_and_other_data_gets_the_runs_template(setti
     trained = finetune.main(**settings | flags | {"dataset": write_jsonl("rows.jsonl", rows)})
     results = evaluate(capsys, "out")
     assert (results["samples"], results["eval_loss"]) == (2, pytest.approx(trained["eval_loss"], abs=1e-5))
+    assert run_command(["evaluate", "--checkpoint", "out", "--seed", "1"]) == 2
+    assert "cannot be told from those that it trained on" in capsys.readouterr().err
+    assert run_command(["export", "--checkpoint", "out", "--output_dir", "merged"]) == 0
+    exported = evaluate(capsys, "merged", "--dataset", "rows.jsonl", "--response_column", "name")
+    assert json.loads(Path(exported["predictions"]).read_text().splitlines()[0])["prompt"].startswith("Who? ")
     results = evaluate(capsys, "out", "--dataset", write_jsonl("other.jsonl", rows[:3]), "--compare", "false")
     assert results["samples"] == 3 and "base" not in results
     assert json.loads(Path(results["predictions"]).read_text().splitlines()[0])["prompt"] == f"Who? {rows[0]['en']}"
+
+
+def test_a_concat_run_keeps_its_long_samples_and_a_users_file_stays(settings, capsys):
+    finetune.main(
+        **settings
+        | {"batching_strategy": "packing", "packing_style": "concat", "context_length": 24, "max_train_step": 1}
+    )
+    Path("mine").mkdir()
+    Path("mine/evaluation.json").write_text("mine")
+    assert evaluate(capsys, "out", "--output_dir", "mine")["samples"] == 3
+    assert Path("mine/evaluation.json").read_text() == "mine"
+
+
+def test_a_run_with_relative_paths_opens_from_elsewhere(settings, capsys, monkeypatch):
+    near = {
+        "model_name": shutil.copytree(settings["model_name"], "m"),
+        "eval_dataset": shutil.copy(settings["eval_dataset"], "e.jsonl"),
+    }
+    finetune.main(**settings | near | {"max_train_step": 1})
+    monkeypatch.chdir("out")
+    assert "base" in evaluate(capsys, "checkpoint-1")
 
 
 def test_a_plain_model_needs_data_and_has_no_base(settings, capsys):

@@ -50,12 +50,25 @@ def test_a_chat_remembers_its_turns(settings, capsys, monkeypatch):
     assert generate(capsys, "--system", "Rules").split() == expected.split()
 
 
+@pytest.mark.parametrize("flag", ["text_column", "messages_column"])
+def test_the_training_file_itself_can_be_answered(settings, capsys, flag):
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Secret"}]
+    rows = write_jsonl("rows.jsonl", [{"own": "Hi" if flag == "text_column" else talk}])
+    finetune.main(
+        **settings | SHORT | {"dataset": rows, flag: "own", "chat_template": "plain", "run_validation": False}
+    )
+    prompt = json.loads(generate(capsys, "--dataset", rows))["prompt"]
+    assert "Hi" in prompt and "Secret" not in prompt
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--dataset a.csv", "a.csv, line 2: there is no column dialogue"),
         ("--dataset a.csv --prompt a", "Give one of them"),
         ("--prompt a --images a.png", "needs a vision model"),
+        ("--dataset a.csv --images a.png", "--images goes with --prompt"),
+        ("--prompt a --prompt_template {a}", "has no effect"),
         ("--checkpoint missing", "is not a folder"),
     ],
 )

@@ -135,7 +135,11 @@ def test_a_custom_collator_gives_the_same_step_as_messages(prepare):
     start = len(run.train_dataloader.dataset.prompt_and_answer(0)[0])
     run.train()
     Path("mine.py").write_text(CUSTOM.replace("START", str(start)).replace("END", "'<|endoftext|>'"))
-    prepare("custom_dataset", file="mine.py").train()
+    custom = prepare("custom_dataset", file="mine.py")
+    custom.train()
+    assert custom.generate({"prompt": "What?", "image": "a.png"}) == run.generate({"prompt": "What?", "image": "a.png"})
+    with pytest.raises(InputError, match="image tokens and no image"):
+        prepare([{"input_ids": [1, 512, 5, 6]}], output_dir="blind")
     assert metrics("out")[0]["grad_norm"] == pytest.approx(metrics("messages")[0]["grad_norm"], abs=1e-6)
 
     Path("mine.py").write_text(CUSTOM.replace("START", "0").replace("END", "str(random.random())"))

@@ -19,8 +19,9 @@ from finetune.data.formats.cells import text_of
 from finetune.data.formats.examples import Conversation, Document, Example, Pair, Tokenized
 from finetune.data.formats.messages import MessagesFormat
 from finetune.data.formats.pairs import PairFormat, first_of
-from finetune.data.formats.pictures import with_pictures
+from finetune.data.formats.pictures import IMAGE_COLUMNS, with_pictures
 from finetune.data.formats.recognition import MESSAGES_COLUMNS, SYSTEM_COLUMNS, Format
+from finetune.data.formats.sequences import TokensFormat
 from finetune.data.prompt_format import PromptFormat, as_chat_template
 from finetune.data.reading.rows import RowProblem, column_key
 from finetune.errors import InputError
@@ -73,7 +74,9 @@ class Encoder:
 
     def prompt_format(self, found: Format) -> PromptFormat:
         prompts, stops = found.prompts if isinstance(found, PairFormat) else (), (self._tokenizing.end,)
-        if isinstance(found, MessagesFormat) or (isinstance(found, PairFormat) and found.is_chat):
+        # A vision model's tokens come from its processor, and so from its template.
+        is_chat = isinstance(found, TokensFormat) and self.vision is not None and self.template is not None
+        if is_chat or isinstance(found, MessagesFormat) or (isinstance(found, PairFormat) and found.is_chat):
             if end := self._chat.renderer.template.end_of_turn:
                 stops = (self.tokenizer.convert_tokens_to_ids(end),)  # type: ignore[assignment]
             chat: dict[str, Any] = {"is_chat": True, "chat_template": self.template, "date": self.date}
@@ -87,6 +90,8 @@ class Encoder:
         """How training would ask: for a text, a row's cells, or a conversation's messages."""
         try:
             asked = _asked(prompt_format, given)
+            if isinstance(asked, Pair) and self.vision and any(map(_cells(given).get, IMAGE_COLUMNS)):
+                asked = asked.as_conversation()  # the only way to show an image
             if not isinstance(asked, Conversation):
                 return Question(self._plain.prompts([asked])[0], {})
             if self.vision is None:

@@ -81,6 +81,8 @@ class PlainEncoder:
     def _tokenized(self, row: Tokenized, vocabulary: int) -> Encoded:
         tokens, trained = row.tokens, [False, *row.trained[1:]]
         if self.image_token in tokens:
+            if not row.media:
+                raise Malformed("the row has image tokens and no image", "Return the pixels from get_data_collator.")
             trained = [wanted and token != self.image_token for wanted, token in zip(trained, tokens, strict=True)]
         if not any(trained):
             raise Unusable("no token with a label")

@@ -11,6 +11,8 @@ from finetune.data.prompt_format import Prompt
 from finetune.data.reading.rows import Unusable, column_key
 from finetune.errors import InputError
 
+OWN_TEMPLATE = "your template"
+
 _SLOT = re.compile(r"\{\{( ?\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
 
 
@@ -122,6 +124,10 @@ def parse_prompt(template: str, renamed: Mapping[str, str]) -> Prompt:
             parts[-1] += f"{{{match[1]}}}"
     parts[-1] += template[end:]
     return tuple(parts)
+
+
+def as_template(prompt: Prompt) -> str:
+    return "".join(f"{{{part}}}" if n % 2 else _SLOT.sub(r"{\g<0>}", part) for n, part in enumerate(prompt))
 
 
 def users_prompt(template: str, prompt_column: str | None) -> Prompt:

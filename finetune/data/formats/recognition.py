@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.config.data_settings import FormatSettings
 from finetune.data.formats.messages import MessagesFormat
-from finetune.data.formats.pairs import ALPACA, KNOWN_PAIRS, VERBATIM, PairFormat, first_of, users_prompt
+from finetune.data.formats.pairs import ALPACA, KNOWN_PAIRS, OWN_TEMPLATE, VERBATIM, PairFormat, first_of, users_prompt
 from finetune.data.formats.pictures import IMAGE_COLUMNS
 from finetune.data.formats.sequences import TextFormat, TokensFormat
 from finetune.data.reading.rows import column_key
@@ -96,7 +96,7 @@ class Recogniser:
             slots = self._prompt[1::2]
             answer = answer or first_of(_ANSWERS, set(columns) - set(slots))
             found = {*slots, answer} <= set(columns)
-            return PairFormat("your template", (self._prompt,), answer, system, self._is_chat) if found else None
+            return PairFormat(OWN_TEMPLATE, (self._prompt,), answer, system, self._is_chat) if found else None
         # With a column of the user's choice, a known format's instruction may not fit. Alpaca's fits any answer.
         candidates = [] if ask and answer else list(KNOWN_PAIRS)
         if answer and not ask:

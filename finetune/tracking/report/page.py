@@ -93,6 +93,8 @@ def _results(run: StoredRun) -> dict[str, str]:
         last = run.final.get("eval_loss", run.evaluations[-1]["eval_loss"])
         rows["Evaluation loss"] = f"{first['eval_loss']:.4f} → " * (first["step"] == 0) + f"{last:.4f}"
         rows["Lowest"] = f"{best['eval_loss']:.4f}, at step {best['step']:,}"
+    if "difference" in run.comparison:
+        rows["Given to evaluate"] = "{checkpoint}, and {samples:,} samples of {data}".format_map(run.comparison)
     for key, (label, digits) in SCORES.items():
         if key in run.comparison.get("difference", ()):
             base, change = run.comparison["base"][key], run.comparison["difference"][key]

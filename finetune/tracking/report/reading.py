@@ -37,16 +37,16 @@ def read_run(folder: Path, name: str) -> StoredRun:
     # An evaluation from before the run was resumed or replaced is of another model.
     began = (folder / "run.json").stat().st_mtime
     later = [path for path in sorted(folder.glob("evaluations/*/evaluation.json")) if path.stat().st_mtime >= began]
-    answers: list[dict[str, Any]] = []
-    for place in (*(path.parent for path in reversed(later)), folder):
-        answers = answers or [row for row in _lines(place / "predictions.jsonl") if "after" in row][:_ANSWERS_SHOWN]
+    comparison = _object(later[-1]) if later else {}
+    source = later[-1].parent if comparison.get("generated") else folder
+    answers = [row for row in _lines(source / "predictions.jsonl") if "after" in row][:_ANSWERS_SHOWN]
     return StoredRun(
         name=name,
         description=description,
         steps=[record for record in records if "learning_rate" in record],
         evaluations=[record for record in records if "eval_loss" in record],
         final=_object(folder / "eval_metrics.json"),
-        comparison=_object(later[-1]) if later else {},
+        comparison=comparison,
         answers=answers,
     )
 
