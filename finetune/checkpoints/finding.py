@@ -25,14 +25,14 @@ def find_checkpoint(request: str | None, output_dir: Path, world: World) -> Chec
     place = output_dir if request == "auto" else Path(request).expanduser()
     if request != "auto" and is_checkpoint(place):
         try:
-            return _verified(place, world)
+            return verified(place, world)
         except DamagedCheckpoint as damage:
             raise InputError(
                 f"{place} is damaged: {damage}. Give the run's folder instead, to take its newest complete checkpoint."
             ) from damage
     for path in reversed(world.on_main(lambda: checkpoints_in(place)).values()):
         try:
-            return _verified(path, world)
+            return verified(path, world)
         except DamagedCheckpoint as damage:
             log.warning(f"Passing over {path}, which is damaged: {damage}.")
     if request != "auto":
@@ -41,7 +41,7 @@ def find_checkpoint(request: str | None, output_dir: Path, world: World) -> Chec
     return None
 
 
-def _verified(path: Path, world: World) -> Checkpoint:
+def verified(path: Path, world: World) -> Checkpoint:
     manifest = world.on_main(lambda: Manifest.read(path))
     world.on_each(lambda: manifest.verify(path, world.rank, world.size))
     return Checkpoint(path, manifest)

@@ -1,7 +1,8 @@
 """The state of training, to and from a checkpoint's tensors."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self, runtime_checkable
 
 import torch
 from torch import nn
@@ -13,6 +14,15 @@ from finetune.model.loss_scale import LossScale
 from finetune.parallel.layout import Layout
 from finetune.parallel.world import World
 from finetune.weights.dcp_reader import DcpReader
+
+
+@runtime_checkable
+class CompactState(Protocol):
+    """An optimizer with a state of its own kind. Checkpoints hold AdamW's plain one, whatever the optimizer."""
+
+    def plain_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]: ...
+
+    def load_plain_state(self, parameter: torch.Tensor, plain: Mapping[str, torch.Tensor]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -37,34 +47,44 @@ class TrainingState:
 
         Of a part that several ranks offer, DCP writes one.
         """
-        tensors: dict[str, torch.Tensor] = {}
-        for name, parameter in self.trained.items():
-            tensors[f"model.{name}"] = parameter
-            moments = self.optimizer.state.get(parameter, {})
-            tensors |= {f"optimizer.{name}.{kind}": tensor for kind, tensor in moments.items()}
         return {
             key: tensor.detach().to("cpu", copy=True)
-            for key, tensor in tensors.items()
+            for key, tensor in self._tensors()
             if leads_stage or isinstance(tensor, DTensor)
         }
 
     def restore(self, reader: DcpReader, loss_scale: LossScale) -> None:
-        targets = {f"model.{name}": parameter.detach() for name, parameter in self.trained.items()}
+        self.restore_weights(reader)
+        for name, parameter in self.trained.items():
+            if f"optimizer.{name}.step" in reader.tensors:  # a weight has no state before its first gradient
+                self._restore_moments(reader, name, parameter)
+        self.loss_scale.scale, self.loss_scale.good_steps = loss_scale.scale, loss_scale.good_steps
+
+    def restore_weights(self, reader: DcpReader) -> None:
         expected = {f"model.{name}" for name in self.names_in_all_stages}
         if differing := sorted(expected ^ {key for key in reader.tensors if key.startswith("model.")}):
             raise InputError(
                 f"{reader.path} holds other weights than this run trains, such as {differing[0]}. "
                 "Resume with the model and adapter settings that it was written with."
             )
+        reader.load_into({f"model.{name}": parameter.detach() for name, parameter in self.trained.items()})
+
+    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """A weight at a time, since all the plain moments of a compact optimizer may not fit on the device."""
+        for name, parameter in self.trained.items():
+            yield f"model.{name}", parameter
+            if isinstance(self.optimizer, CompactState):
+                moments = self.optimizer.plain_state(parameter)
+            else:
+                moments = self.optimizer.state.get(parameter, {})
+            yield from ((f"optimizer.{name}.{kind}", tensor) for kind, tensor in moments.items())
+
+    def _restore_moments(self, reader: DcpReader, name: str, parameter: nn.Parameter) -> None:
         # DCP fills only what exists, and a new optimizer has no state yet.
-        for key, entry in reader.tensors.items():
-            name, _, kind = key.removeprefix("optimizer.").rpartition(".")
-            if key.startswith("optimizer.") and name in self.trained:
-                parameter = self.trained[name]
-                targets[key] = self.optimizer.state[parameter][kind] = (
-                    torch.zeros_like(parameter)
-                    if entry.size == parameter.shape
-                    else torch.zeros(entry.size, dtype=entry.properties.dtype, device=parameter.device)
-                )
-        reader.load_into(targets)
-        self.loss_scale.scale, self.loss_scale.good_steps = loss_scale.scale, loss_scale.good_steps
+        plain = {kind: torch.zeros_like(parameter, dtype=torch.float32) for kind in ("exp_avg", "exp_avg_sq")}
+        plain["step"] = torch.zeros((), device=parameter.device)
+        reader.load_into({f"optimizer.{name}.{kind}": tensor for kind, tensor in plain.items()})
+        if isinstance(self.optimizer, CompactState):
+            self.optimizer.load_plain_state(parameter, plain)
+        else:
+            self.optimizer.state[parameter] = plain

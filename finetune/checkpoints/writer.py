@@ -33,7 +33,7 @@ class CheckpointWriter:
     def __init__(self, folder: Path, state: TrainingState, run: dict[str, Any], keep: int, world: World) -> None:
         self.seconds_stalled: list[float] = []
         self._folder = folder
-        self._state = state
+        self.state = state
         self._run = run
         self._keep = keep
         self._world = world.for_background()
@@ -53,11 +53,11 @@ class CheckpointWriter:
         path = checkpoint_path(self._folder, history.steps_done)
         if not history.steps_done or self._world.on_main(path.exists):
             return
-        tensors = self._state.snapshot(self._world.leads_stage)
+        tensors = self.state.snapshot(self._world.leads_stage)
         manifest = Manifest(
             step=history.steps_done,
             run=self._run,
-            loss_scale=replace(self._state.loss_scale),
+            loss_scale=replace(self.state.loss_scale),
             answers_before=history.answers_before,
             files={},
         )

@@ -28,7 +28,8 @@ def resume_command(settings: Settings, output_dir: str) -> str:
     """A command that continues the run. What a config or a launcher said is spelled out, so it needs neither."""
     if not all(isinstance(source, str) for source in (*settings.sources, *settings.eval_sources)):
         return f"repeat the call with output_dir={output_dir!r}, resume_from_checkpoint='auto'"
-    given = settings.model_dump(exclude_unset=True, exclude={"deepspeed", "overwrite_output_dir"})
+    spent = {"deepspeed", "overwrite_output_dir", "dist_checkpoint_root_folder", "dist_checkpoint_folder"}
+    given = settings.model_dump(exclude_unset=True, exclude=spent)
     flags = as_flags(flat_values(given) | {"output_dir": output_dir, "resume_from_checkpoint": "auto"})
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     local = int(os.environ.get("LOCAL_WORLD_SIZE", processes))

@@ -73,10 +73,16 @@ def notices(settings: Settings) -> Iterator[str]:
         "eval_steps": (settings.run_validation, "--run_validation"),
         "max_eval_step": (settings.run_validation, "--run_validation"),
         "micro_batch_tokens": (settings.fast_path, "--fast_path"),
+        "wandb_config": (settings.use_wandb, "--use_wandb"),
+        "flop_counter_start": (settings.flop_counter, "--flop_counter"),
+        "profiler_dir": (settings.use_profiler, "--use_profiler"),
+        "dist_checkpoint_folder": (bool(settings.dist_checkpoint_root_folder), "--dist_checkpoint_root_folder"),
     }
     for name, (in_effect, needed) in needs.items():
         if name in settings.model_fields_set and not in_effect:
             yield f"--{name} has no effect without {needed}."
+    if settings.output_dir and settings.dist_checkpoint_root_folder:
+        yield "--dist_checkpoint_root_folder has no effect beside --output_dir, which holds the checkpoints too."
     for name in sorted(settings.alpaca_dataset.model_fields_set - {"data_path"}):
         yield f"--alpaca_dataset.{name} has no effect: 5% of the file is held out."
     if settings.grammar_dataset.data_path:

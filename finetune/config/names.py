@@ -14,16 +14,7 @@ FIELDS: dict[str, FieldInfo] = {name: field for name, field in Settings.model_fi
     f"{group}.{name}": field for group, section in GROUPS.items() for name, field in section.model_fields.items()
 }
 
-_ALIASES = {f"fsdp_config.{name}": name for name in ("mixed_precision", "use_fp16", "checkpoint_type")}
-
-# Told apart from typing mistakes, so that nobody is sent to a flag with a similar name and another meaning.
-_UNSUPPORTED_COOKBOOK_NAMES = frozenset(
-    """
-    optimizer fsdp_config.optimizer dist_checkpoint_root_folder dist_checkpoint_folder from_peft_checkpoint
-    freeze_layers num_freeze_layers freeze_LLM_only quantization quantization_config llama_adapter_config use_wandb
-    wandb_config save_metrics flop_counter flop_counter_start use_profiler profiler_dir
-    """.split()  # noqa: SIM905
-)
+_ALIASES = {f"fsdp_config.{name}": name for name in ("mixed_precision", "use_fp16", "checkpoint_type", "optimizer")}
 
 
 def full_name(typed: str) -> str:
@@ -38,8 +29,6 @@ def full_name(typed: str) -> str:
     if name in GROUPS:
         example = next(iter(GROUPS[name].model_fields))
         raise InputError(f"--{name} is a group of settings. Name one of them, as in --{name}.{example}.")
-    if {name, name.partition(".")[0]} & _UNSUPPORTED_COOKBOOK_NAMES:
-        raise InputError(f"--{name} is a llama-cookbook flag that this version does not support. Leave it out.")
     raise InputError(f"There is no setting --{typed}. {_suggestion(name)}")
 
 
@@ -66,6 +55,10 @@ def _suggestion(name: str) -> str:
         "split": "train_split",
         "lora_r": "lora_config.r",
         "rank": "lora_config.r",
+        "optim": "optimizer",
+        "load_best_model_at_end": "final_model",
+        "patience": "early_stopping_patience",
+        "report_to": "use_wandb",
         "config": "config",
     }
     spellings = {full.rpartition(".")[2]: full for full in FIELDS} | {full: full for full in FIELDS} | elsewhere

@@ -1,6 +1,8 @@
-"""Catching a mistyped path at once, before the slow imports."""
+"""Catching a mistyped path or a missing extra at once, before the slow imports."""
 
 import difflib
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
 from finetune.config.schema import Settings
@@ -31,6 +33,18 @@ def check_paths(settings: Settings) -> None:
     }.items():
         if name is not None and not Path(name).expanduser().is_dir():
             raise InputError(f"--{flag} {name} is not a folder.{_nearest(name)} Give a checkpoint's folder.")
+    if settings.use_profiler and settings.profiler_dir:
+        check_writable(Path(settings.profiler_dir).expanduser(), "profiler_dir")
+    if settings.use_tensorboard and not find_spec("tensorboard"):
+        raise InputError("--use_tensorboard needs TensorBoard. Install it: pip install tensorboard")
+
+
+def check_writable(folder: Path, flag: str) -> None:
+    """Refuse a folder that can neither be written nor made."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        problem = "is not writable" if existing.is_dir() else "is not a folder"
+        raise InputError(f"Cannot write to {folder}: {existing} {problem}. Choose another --{flag}.")
 
 
 def _check_source(flag: str, source: str, settings: Settings) -> None:

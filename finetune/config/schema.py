@@ -1,5 +1,6 @@
 """The one schema behind flags, YAML files, Python keywords, `--help` and the reference page."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -7,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from finetune.config.data_settings import RECIPE_GROUPS, BatchingSettings, DataSettings, FormatSettings, RecipeSettings
 from finetune.config.model_settings import MODEL_GROUPS, ModelGroups, ModelSettings
 from finetune.config.section import Section, Text
+from finetune.config.tracking_settings import TrackingSettings, WandbSettings
 
 
 def _precision_name(value: Any) -> Any:
@@ -38,6 +40,9 @@ class OptimisationSettings(Section):
     gradient_accumulation_steps: int = Field(1, ge=1, description="Batches in one optimizer step")
     num_epochs: int = Field(3, ge=1, description="Passes over the training data")
     max_train_step: int = Field(0, ge=0, description="Stop after this many optimizer steps; 0 means no limit")
+    optimizer: Literal["AdamW", "anyprecision", "adamw_8bit"] = Field(
+        "AdamW", description="AdamW with moments in the weights' dtype, in bf16, or in 8 bits"
+    )
     lr: float = Field(1e-4, ge=0, description="AdamW's peak learning rate")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay, on every trained weight")
     lr_scheduler: Literal["step", "cosine", "linear", "constant"] = Field(
@@ -57,6 +62,12 @@ class EvaluationSettings(Section):
     eval_steps: int = Field(0, ge=0, description="Also evaluate every this many optimizer steps")
     val_batch_size: int = Field(1, ge=1, description="The same as batch_size_training, for evaluation")
     max_eval_step: int = Field(0, ge=0, description="Evaluate at most this many batches; 0 means no limit")
+    early_stopping_patience: int = Field(
+        0, ge=0, description="Stop after this many evaluations in a row without a lower loss; 0 never stops"
+    )
+    final_model: Literal["last", "best"] = Field(
+        "last", description="The weights of the last step, or of the one with the lowest evaluation loss"
+    )
     generation_samples: int = Field(0, ge=0, description="Evaluation rows to answer before and after training")
     max_new_tokens: int = Field(128, ge=1, description="The longest generated answer")
 
@@ -65,9 +76,18 @@ class OutputSettings(Section):
     """Output"""
 
     output_dir: Text | None = Field(None, description="The run's folder. Without it: a new folder under runs/")
+    dist_checkpoint_root_folder: Text | None = Field(
+        None, description="Without output_dir, the run's folder and its checkpoints go in here"
+    )
+    dist_checkpoint_folder: Text = Field("fine-tuned", description="The name of the run's folder in there")
     overwrite_output_dir: bool = Field(False, description="Replace the run that output_dir holds")
     save_model: bool = Field(True, description="Save the final model or adapter, and a checkpoint after each epoch")
     logging_steps: int = Field(10, ge=1, description="Optimizer steps between log lines, when not on a terminal")
+
+    @property
+    def run_folder(self) -> str | None:
+        root = self.dist_checkpoint_root_folder
+        return self.output_dir or (root and str(Path(root, self.dist_checkpoint_folder)))
 
 
 class CheckpointSettings(Section):
@@ -119,6 +139,7 @@ class AutomaticSettings(Section):
     one_gpu: bool = Field(False, description="Each process uses one device")
     low_cpu_fsdp: bool = Field(False, description="With FSDP, each process reads only its own slices")
     save_optimizer: bool = Field(False, description="Every checkpoint holds the optimizer")
+    save_metrics: bool = Field(False, description="Every run writes metrics.jsonl")
     checkpoint_type: CheckpointType = Field(
         "SHARDED_STATE_DICT", description="Checkpoints are sharded, and the final model is whole"
     )
@@ -164,6 +185,7 @@ SECTIONS: tuple[type[Section], ...] = (
     EvaluationSettings,
     OutputSettings,
     CheckpointSettings,
+    TrackingSettings,
     DistributedSettings,
     ExecutionSettings,
     AutomaticSettings,
@@ -171,6 +193,7 @@ SECTIONS: tuple[type[Section], ...] = (
 GROUPS: dict[str, type[Section]] = {
     **MODEL_GROUPS,
     "fsdp_config": FsdpSettings,
+    "wandb_config": WandbSettings,
     **RECIPE_GROUPS,
 }
 
@@ -179,6 +202,7 @@ class Settings(
     AutomaticSettings,
     ExecutionSettings,
     DistributedSettings,
+    TrackingSettings,
     CheckpointSettings,
     OutputSettings,
     EvaluationSettings,
@@ -192,6 +216,7 @@ class Settings(
     """Everything that a run is told."""
 
     fsdp_config: FsdpSettings = Field(default_factory=FsdpSettings)
+    wandb_config: WandbSettings = Field(default_factory=WandbSettings)
 
     @property
     def requested_precision(self) -> str:
@@ -228,9 +253,12 @@ class Settings(
                 "--generation_samples answers evaluation rows, and --run_validation false leaves none. "
                 "Set --generation_samples 0, or turn validation on."
             )
+        if (self.early_stopping_patience or self.final_model == "best") and not self.run_validation:
+            flag = "--early_stopping_patience" if self.early_stopping_patience else "--final_model best"
+            raise ValueError(f"{flag} goes by the evaluation loss. Leave it out, or turn --run_validation on.")
         if self.long_rows != "shorten" and self.row_style == "concat":
             raise ValueError("--packing_style concat has no rows that are too long. Leave out --long_rows.")
-        if self.resume_from_checkpoint == "auto" and not self.output_dir:
+        if self.resume_from_checkpoint == "auto" and not self.run_folder:
             raise ValueError("--resume_from_checkpoint auto looks in --output_dir. Give that too.")
         if self.fsdp_config.dcp_path and not self.enable_fsdp:
             raise ValueError(

@@ -2,11 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from finetune.checkpoints.best import bring_best_along, return_to_best
 from finetune.config.command_line import resume_command
 from finetune.config.schema import Settings
 from finetune.errors import InputError, Stopped
@@ -16,11 +18,14 @@ from finetune.export.final_model import save_final_model
 from finetune.model.building import BuiltModel
 from finetune.model.hub import quiet_transformers
 from finetune.run.inputs import Inputs
-from finetune.tracking.folder import RunFolder
+from finetune.tracking.dashboards import dashboards
+from finetune.tracking.folder import TRACE_FOLDER, RunFolder
 from finetune.tracking.progress import ProgressDisplay
 from finetune.tracking.records import History, Tracker, tokens_per_second
 from finetune.training.allocator import memory_retained
-from finetune.training.loop import Loop
+from finetune.training.flops import FlopMeter
+from finetune.training.loop import Loop, Meter, Selection
+from finetune.training.profiling import Profiler
 from finetune.training.signals import stop_requests
 
 log = logging.getLogger(__name__)
@@ -66,39 +71,25 @@ class Run:
 
         On Ctrl-C or SIGTERM it finishes the step, saves a checkpoint and raises a `KeyboardInterrupt`.
         """
-        history, world = self._history, self._world
+        settings, history, world = self._settings, self._history, self._world
+        steps = range(history.steps_done + 1, self._loop.cadence.total_steps + 1)
+        flop_meters = [FlopMeter(steps, settings.flop_counter_start, world)] if settings.flop_counter else []
         with self._tracked() as trackers, stop_requests(world.size == 1) as signals:
             if self._evaluator and not history.steps_done:
                 history.answers_before = self._evaluator.answers()
-            display = ProgressDisplay(self._loop.cadence.total_steps, history.steps_done, self._settings.logging_steps)
-            with display.shown(), memory_retained(world.device):
-                finished = self._loop.run(history, [*trackers, display], lambda: bool(signals))
-            if not finished:
-                command = resume_command(self._settings, str(self._folder.path))
-                when = (
-                    f"after step {history.steps_done}, which is saved"
-                    if history.steps_done
-                    else "before the first step"
-                )
-                raise Stopped(f"Stopped {when}. To go on:\n  {command}")
+            self._run_steps(steps, trackers, flop_meters, lambda: bool(signals))
             started = time.perf_counter()
-            if self._settings.save_model:
-                with quiet_transformers():
-                    save_final_model(
-                        self.model,
-                        self._processor,
-                        self._prompt_format,
-                        self._folder.path,
-                        self._embeddings_grew,
-                        world,
-                    )
+            final_step = self._settle_final_model()
             return {
                 **history.epoch_averages(),
                 "avg_checkpoint_time": fmean([*self._loop.checkpoints.seconds_stalled, time.perf_counter() - started]),
                 "steps": history.steps_done,
+                "final_step": final_step,
+                "stopped_early": history.steps_done < self._loop.cadence.total_steps,
                 "tokens_per_second": tokens_per_second(history.steps),
+                **{key: value for meter in flop_meters for key, value in meter.results(history.steps).items()},
                 "output_dir": str(self._folder.path),
-                **self._final_evaluation(),
+                **self._final_evaluation(final_step),
             }
 
     def evaluate(self) -> dict[str, float]:
@@ -118,13 +109,52 @@ class Run:
             claim = self._folder.claimed(self._description, self._history)
             attempt = self._world.on_main(lambda: stack.enter_context(claim))
             self._world.on_each(lambda: self._folder.check_shared(attempt))
-            yield [self._folder] if self._world.is_main else []
+            if not self._world.is_main:
+                yield []
+                return
+            shown = dashboards(self._settings, self._folder, self._description, self._history)
+            yield [self._folder, *stack.enter_context(shown)]
 
-    def _final_evaluation(self) -> dict[str, Any]:
+    def _run_steps(
+        self, steps: range, trackers: Sequence[Tracker], meters: Sequence[Meter], stop_requested: Callable[[], bool]
+    ) -> None:
+        settings, history, world, folder = self._settings, self._history, self._world, self._folder.path
+        selection = Selection(settings.early_stopping_patience, keeps_best=settings.final_model == "best")
+        if selection.keeps_best and (resumed := settings.resume_from_checkpoint) and resumed != "auto":
+            world.on_main(lambda: bring_best_along(Path(resumed).expanduser(), folder, history))
+        total = self._loop.cadence.total_steps
+        display = ProgressDisplay(total, history.steps_done, settings.logging_steps)
+        with display.shown(), memory_retained(world.device), ExitStack() as stack:
+            if settings.use_profiler:
+                traces = Path(settings.profiler_dir).expanduser() if settings.profiler_dir else folder / TRACE_FOLDER
+                meters = [stack.enter_context(Profiler(steps, traces, world)), *meters]
+            finished = self._loop.run(history, selection, [*trackers, display], meters, stop_requested)
+        done = history.steps_done
+        if not finished:
+            when = f"after step {done}, which is saved" if done else "before the first step"
+            raise Stopped(f"Stopped {when}. To go on:\n  {resume_command(settings, str(folder))}")
+        if done < total:
+            log.info(f"Stopping early after step {done}: no evaluation has improved on step {history.best_step}.")
+
+    def _settle_final_model(self) -> int:
+        """Make the final model the one in memory, save it, and return its step."""
+        settings, world, folder = self._settings, self._world, self._folder
+        step = self._history.steps_done
+        if settings.final_model == "best":
+            step = return_to_best(folder.path, self._history, self._loop.checkpoints.state, world)
+        if settings.save_model:
+            with quiet_transformers():
+                save_final_model(
+                    self.model, self._processor, self._prompt_format, folder.path, self._embeddings_grew, world
+                )
+        world.on_main(lambda: folder.record_final_model(step, settings.save_model))
+        return step
+
+    def _final_evaluation(self, step: int) -> dict[str, Any]:
         if self._evaluator is None:
             return {}
         answers = self._evaluator.answers()
-        after = self._evaluator.metrics(self._history.eval_losses[self._history.steps_done], answers)
+        after = self._evaluator.metrics(self._history.eval_losses[step], answers)
         self._world.on_main(lambda: self._folder.write_json("eval_metrics.json", after))
         comparison = self._evaluator.comparison(self._history, answers)
         if after["eval_loss"] > comparison["before"].get("eval_loss", after["eval_loss"]):

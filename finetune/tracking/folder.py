@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import os
 import re
 import secrets
 import shutil
@@ -17,6 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from finetune.config.paths import check_writable
 from finetune.config.schema import Settings
 from finetune.errors import InputError, TrainingError
 from finetune.tracking.durable import remove_folder, write_durably
@@ -25,6 +25,8 @@ from finetune.tracking.records import History, Record
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+EVENT_FILES = "tensorboard/events.out.tfevents.*"
+TRACE_FOLDER = "profile"
 
 # What a run writes. Overwriting removes these and nothing else: a stale adapter_config.json or weight index
 # would make `from_pretrained` load the earlier model.
@@ -48,6 +50,8 @@ _RUN_FILES = (
     "preprocessor_config.json",
     "additional_chat_templates",
     "checkpoint-*.superseded*",
+    EVENT_FILES,
+    f"{TRACE_FOLDER}/rank*.pt.trace.json",
     # Written by transformers 4, and still read.
     "added_tokens.json",
     "special_tokens_map.json",
@@ -84,17 +88,16 @@ class RunFolder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         resumed = _resumed_folder(settings)
-        self.path = Path(settings.output_dir).expanduser() if settings.output_dir else resumed or _new_path(settings)
+        self.path = Path(settings.run_folder).expanduser() if settings.run_folder else resumed or _new_path(settings)
         # Whether what the folder holds is this run's own past.
         self.continues = resumed is not None and resumed.resolve() == self.path.resolve()
+        self.run_id = ""  # set when the folder is claimed, and the same for all attempts of a run
         self._last_seen = self._progress()
+        self._described: dict[str, Any] = {}
 
     def check(self) -> None:
         """Refuse a folder that cannot be written, or not without losing something."""
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            problem = "is not writable" if existing.is_dir() else "is not a folder"
-            raise InputError(f"Cannot write to {self.path}: {existing} {problem}. Choose another --output_dir.")
+        check_writable(self.path, "output_dir")
         settings, taken = self._settings, self._run_files()
         inputs = {
             "model_name": settings.model_name,
@@ -135,6 +138,9 @@ class RunFolder:
                     f"Another run has written to {self.path} since this one read it. Start this one again."
                 )
             attempt = secrets.token_hex(8)
+            self.run_id = (self.continues and self._stored("run_id")) or attempt
+            ids = {"run_id": self.run_id, "attempt": attempt}
+            self._described = {"format_version": FORMAT_VERSION, **ids, **description}
             with self._writing():
                 for leftover in [path for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)]:
                     shutil.rmtree(leftover)
@@ -144,7 +150,7 @@ class RunFolder:
                 elif history.steps_done < description["plan"]["steps"]:
                     self._retire_results()
                 self._set_aside_checkpoints(after=history.steps_done)
-                self.write_json("run.json", {"format_version": FORMAT_VERSION, "attempt": attempt, **description})
+                self.write_json("run.json", self._described)
                 write_durably(self.path / "metrics.jsonl", "".join(map(_line, history.records)))
             self.continues = True
             try:
@@ -164,13 +170,20 @@ class RunFolder:
         with self._writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(_line(record))
 
+    def record_final_model(self, step: int, saved: bool) -> None:
+        """The next attempt's run.json lacks this entry, until that attempt has finished too."""
+        self.write_json("run.json", self._described | {"final_model": {"step": step, "saved": saved}})
+
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         with self._writing():
             write_durably(self.path / name, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
     def _attempt(self) -> str | None:
+        return self._stored("attempt")
+
+    def _stored(self, key: str) -> str | None:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            return str(json.loads((self.path / "run.json").read_bytes())["attempt"])
+            return str(json.loads((self.path / "run.json").read_bytes())[key])
         return None
 
     def _progress(self) -> tuple[str | None, list[int]]:
@@ -211,7 +224,7 @@ def _line(record: Record) -> str:
 
 
 def _resumed_folder(settings: Settings) -> Path | None:
-    request = settings.output_dir if settings.resume_from_checkpoint == "auto" else settings.resume_from_checkpoint
+    request = settings.run_folder if settings.resume_from_checkpoint == "auto" else settings.resume_from_checkpoint
     if request is None:
         return None
     path = Path(request).expanduser()
@@ -219,7 +232,7 @@ def _resumed_folder(settings: Settings) -> Path | None:
         return path
     # A checkpoint that was copied out of its run lies in a folder that is not ours to write.
     run = path.parent if path.name else path.absolute().parent
-    is_output_dir = settings.output_dir and run.resolve() == Path(settings.output_dir).expanduser().resolve()
+    is_output_dir = settings.run_folder and run.resolve() == Path(settings.run_folder).expanduser().resolve()
     return run if is_output_dir or (run / "run.json").exists() else None
 
 

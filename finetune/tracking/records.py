@@ -55,6 +55,16 @@ class History:
     def eval_losses(self) -> dict[int, float]:
         return {record.step: record.eval_loss for record in self.records if isinstance(record, EvalRecord)}
 
+    @property
+    def steps_by_eval_loss(self) -> list[int]:
+        """The evaluated steps, the best first, and the earlier of equals. The untrained model is not among them."""
+        losses = self.eval_losses
+        return sorted(filter(None, losses), key=losses.__getitem__)
+
+    @property
+    def best_step(self) -> int | None:
+        return next(iter(self.steps_by_eval_loss), None)
+
     def epoch_averages(self) -> dict[str, float]:
         """llama-cookbook's results: means over the epochs, each covering the steps that ran."""
         epochs: dict[int, list[StepRecord]] = {}

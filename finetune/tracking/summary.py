@@ -17,7 +17,12 @@ def summary_text(results: Mapping[str, Any]) -> str:
             _field(label, answer[label]) for label in ("prompt", "reference", "before", "after") if label in answer
         ] + [""]
     speed = f"{results['tokens_per_second']:,.0f} tokens/s"
-    lines.append(_field("trained", f"{counted(results['steps'], 'step')} at {speed}"))
+    if "model_tflops" in results:
+        speed += f", {results['model_tflops']:.3g} TFLOP/s per process"
+    early = " (stopped early)" * results["stopped_early"]
+    lines.append(_field("trained", f"{counted(results['steps'], 'step')}{early} at {speed}"))
+    if results["final_step"] != results["steps"]:
+        lines.append(_field("final model", f"step {results['final_step']:,}, chosen by its evaluation loss"))
     for key, label, digits in (("eval_loss", "eval loss", 4), ("rougeL", "ROUGE-L", 1)):
         if key in results:
             values = [f"{scores[key]:.{digits}f}" for scores in (results["before"], results) if key in scores]

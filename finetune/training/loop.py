@@ -1,11 +1,13 @@
 """The one loop. It is handed built objects, and knows no device, adapter or layout."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from typing import Protocol
 
 from finetune.checkpoints.writer import CheckpointWriter
 from finetune.data.loader import BatchLoader
-from finetune.tracking.records import EvalRecord, History, Record, Tracker
+from finetune.tracking.records import EvalRecord, History, Record, StepRecord, Tracker
 from finetune.training.step import TrainingStep
 
 
@@ -22,11 +24,33 @@ class Cadence:
     def evaluates_after(self, step: int) -> bool:
         return self._ends_epoch(step) or _is_multiple(step, self.eval_steps)
 
-    def saves_after(self, step: int) -> bool:
-        return (self.save_each_epoch and self._ends_epoch(step)) or _is_multiple(step, self.save_steps)
+    def saves_after(self, step: int, is_last: bool = False) -> bool:
+        return (self.save_each_epoch and (is_last or self._ends_epoch(step))) or _is_multiple(step, self.save_steps)
 
     def _ends_epoch(self, step: int) -> bool:
         return step == self.total_steps or _is_multiple(step, self.steps_per_epoch)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the evaluations decide. It follows from the history alone, so a resumed run decides the same."""
+
+    patience: int  # 0 never stops
+    keeps_best: bool
+
+    def ends_run(self, history: History) -> bool:
+        """Only an evaluated step can be the last."""
+        best, evaluated = history.best_step, history.eval_losses
+        if not self.patience or best is None or history.steps_done not in evaluated:
+            return False
+        return sum(step > best for step in evaluated) >= self.patience
+
+    def keeps_latest(self, history: History) -> bool:
+        return self.keeps_best and history.best_step == history.steps_done
+
+
+class Meter(Protocol):
+    def measuring(self, step: int) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)
@@ -37,7 +61,14 @@ class Loop:
     checkpoints: CheckpointWriter
     cadence: Cadence
 
-    def run(self, history: History, trackers: Sequence[Tracker], stop_requested: Callable[[], bool]) -> bool:
+    def run(
+        self,
+        history: History,
+        selection: Selection,
+        trackers: Sequence[Tracker],
+        meters: Sequence[Meter],
+        stop_requested: Callable[[], bool],
+    ) -> bool:
         """Run the steps that `history` does not hold yet. False if it was stopped, after saving a checkpoint."""
 
         def report(record: Record) -> None:
@@ -49,19 +80,26 @@ class Loop:
             if any(self.step.world.gather(stop_requested() or self.checkpoints.failed)):
                 raise _StopAsked
 
-        def evaluate_if_due() -> None:
+        def evaluate_if_due() -> bool:
+            """True if there was an evaluation."""
             done = history.steps_done
-            if self.evaluate and self.cadence.evaluates_after(done) and done not in history.eval_losses:
-                report(EvalRecord(done, self.evaluate(stop_if_asked)))
+            if not self.evaluate or not self.cadence.evaluates_after(done) or done in history.eval_losses:
+                return False
+            report(EvalRecord(done, self.evaluate(stop_if_asked)))
+            return True
 
         self.step.rehearse()
         try:
-            evaluate_if_due()
-            for index in range(history.steps_done, self.cadence.total_steps):
+            if evaluate_if_due() and selection.keeps_latest(history):
+                self.checkpoints.save(history)
+            out_of_patience = selection.ends_run(history)
+            while history.steps_done < self.cadence.total_steps and not out_of_patience:
                 stop_if_asked()
-                report(self.step(self.loader, index))
-                evaluate_if_due()
-                if self.cadence.saves_after(index + 1):
+                report(self._measured_step(history.steps_done, meters))
+                evaluated = evaluate_if_due()
+                out_of_patience = evaluated and selection.ends_run(history)
+                due = self.cadence.saves_after(history.steps_done, is_last=out_of_patience)
+                if due or (evaluated and selection.keeps_latest(history)):
                     self.checkpoints.save(history)
         except _StopAsked:
             # A launcher allows only seconds, so an unfinished evaluation is left to the resumed run.
@@ -70,6 +108,12 @@ class Loop:
         finally:
             self.checkpoints.wait()
         return True
+
+    def _measured_step(self, index: int, meters: Sequence[Meter]) -> StepRecord:
+        with ExitStack() as stack:
+            for meter in meters:
+                stack.enter_context(meter.measuring(index + 1))
+            return self.step(self.loader, index)
 
 
 class _StopAsked(Exception):

@@ -2,12 +2,16 @@
 
 import math
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, StepLR
 
 from finetune.config.schema import Settings
+from finetune.training.compact_adamw import CompactAdamW, MomentFormat
+
+_MOMENTS: dict[str, MomentFormat] = {"AdamW": "as_weights", "anyprecision": "bf16", "adamw_8bit": "8bit"}
 
 
 def build_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
@@ -17,6 +21,9 @@ def build_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
         if parameter.requires_grad:
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     groups = [{"params": trained} for trained in by_mesh.values() or [[]]]  # a stage may have nothing to train
+    has_bf16 = any(parameter.dtype == torch.bfloat16 for trained in by_mesh.values() for parameter in trained)
+    if has_bf16 or settings.optimizer != "AdamW":
+        return CompactAdamW(groups, settings.lr, settings.weight_decay, _MOMENTS[settings.optimizer], settings.seed)
     # CPU, CUDA and MPS all have the fused kernel.
     return AdamW(groups, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
 

@@ -94,7 +94,9 @@ def test_a_bad_config_is_explained(content, message):
         ({"use_peft": True, "inference_mode": True}, "nothing would train"),
         ({"lora_config": 4}, "is a group of settings"),
         ({"learning_rate": 1}, r"Did you mean --lr\?"),
-        ({"quantization": "4bit"}, "llama-cookbook flag"),
+        ({"fsdp_config.optimizer": "SGD"}, "'AdamW', 'anyprecision' or 'adamw_8bit'"),
+        ({"early_stopping_patience": 2, "run_validation": False}, "patience goes by the evaluation loss"),
+        ({"final_model": "best", "run_validation": False}, "best goes by the evaluation loss"),
         ({"config": "missing"}, "one of: demo"),
     ],
 )

@@ -1,0 +1,148 @@
+"""AdamW for weights or moments of fewer than 32 bits. The arithmetic is torch's own, in fp32, a chunk at a time.
+
+It works on each rank's own elements, whatever their number. The 8-bit optimizers of bitsandbytes and torchao do not:
+one takes no DTensor, and the other's blocks tie a checkpoint to the shard sizes that divide by them.
+"""
+
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+
+from finetune.parallel.layout import local_part
+from finetune.training.rounding import BLOCK, NOISE_LEVELS, BlockCode, store_rounded
+
+MomentFormat = Literal["as_weights", "bf16", "8bit"]
+
+# The second moment divides the update, so it never rounds to zero.
+_CODES = {"exp_avg": BlockCode(torch.int8, roots=1, least=0), "exp_avg_sq": BlockCode(torch.uint8, roots=2, least=1)}
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**16, 2**22  # within the cache; few kernel launches
+
+
+class CompactAdamW(Optimizer):
+    def __init__(
+        self, groups: list[dict[str, Any]], lr: float, weight_decay: float, moments: MomentFormat, seed: int
+    ) -> None:
+        super().__init__(groups, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay})
+        self._moments = moments
+        self._seed = seed
+        self._noise_tables: dict[torch.device, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad, group)
+
+    def plain_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The state as torch's AdamW has it, which any layout can split."""
+        state = self.state.get(parameter, {})
+        if not state or self._moments != "8bit":
+            return state
+        plain = {kind: torch.empty_like(parameter, dtype=torch.float32) for kind in _CODES}
+        for kind, moment in plain.items():
+            for chunk in _chunks(parameter):
+                _flat(moment)[chunk] = self._read(state, kind, chunk)
+        return plain | {"step": state["step"]}
+
+    def load_plain_state(self, parameter: torch.Tensor, plain: Mapping[str, torch.Tensor]) -> None:
+        state = self.state[parameter] = self._new_state(parameter)
+        state["step"].copy_(plain["step"])
+        for kind in _CODES:
+            for chunk in _chunks(parameter):
+                self._write(state, kind, chunk, _flat(plain[kind])[chunk], noise=None)
+
+    def _update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: Mapping[str, Any]) -> None:
+        state = self.state[parameter] = self.state[parameter] or self._new_state(parameter)
+        weights, gradients, done = _flat(parameter), local_part(gradient).reshape(-1), int(state["step"])
+        noise = self._noise(done, weights)
+        for chunk in _chunks(parameter):
+            weight = weights[chunk].float()
+            moments = {kind: self._read(state, kind, chunk) for kind in _CODES}
+            adamw(
+                [weight],
+                [gradients[chunk].float()],
+                [moments["exp_avg"]],
+                [moments["exp_avg_sq"]],
+                [],
+                [weight.new_full((), done)],
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                **{name: group[name] for name in ("lr", "eps", "weight_decay")},
+            )
+            for_weight, *for_moments = noise[:, : len(weight)]
+            store_rounded(weights[chunk], weight, for_weight)
+            for (kind, moment), for_moment in zip(moments.items(), for_moments, strict=True):
+                self._write(state, kind, chunk, moment, for_moment)
+        state["step"] += 1
+
+    def _noise(self, step: int, weights: torch.Tensor) -> torch.Tensor:
+        """Three rows, as long as a chunk: one random table, shifted at random for each step.
+
+        They depend on the seed and the step alone, so all copies of a weight round alike, and a resumed run does too.
+        """
+        device = weights.device
+        if device not in self._noise_tables:
+            generator = torch.Generator().manual_seed(self._seed)
+            table = torch.randint(NOISE_LEVELS, (3, _chunk_size(device)), generator=generator, dtype=torch.int32)
+            self._noise_tables[device] = table.to(device)
+        shift, noise = random.Random(f"{self._seed} {step}"), self._noise_tables[device][:, : len(weights)].clone()
+        for row in noise:
+            row += shift.randrange(NOISE_LEVELS)
+        return noise.bitwise_and_(NOISE_LEVELS - 1)
+
+    def _new_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        state, own = {"step": torch.zeros(())}, _flat(parameter)
+        for kind, code in _CODES.items():
+            dtype = {"as_weights": parameter.dtype, "bf16": torch.bfloat16, "8bit": code.dtype}[self._moments]
+            state[kind] = torch.zeros_like(parameter, dtype=dtype)
+            if self._moments == "8bit":
+                state[f"{kind}_scales"] = own.new_zeros(-(-len(own) // BLOCK), dtype=torch.float32)
+        return state
+
+    def _read(self, state: Mapping[str, torch.Tensor], kind: str, chunk: slice) -> torch.Tensor:
+        stored = _flat(state[kind])[chunk]
+        if self._moments == "8bit":
+            return _CODES[kind].decode(stored, state[f"{kind}_scales"][_blocks_of(chunk)])
+        return stored.float()
+
+    def _write(
+        self,
+        state: Mapping[str, torch.Tensor],
+        kind: str,
+        chunk: slice,
+        values: torch.Tensor,
+        noise: torch.Tensor | None,
+    ) -> None:
+        stored = _flat(state[kind])
+        if self._moments == "8bit":
+            stored[chunk], state[f"{kind}_scales"][_blocks_of(chunk)] = _CODES[kind].encode(values, noise)
+        elif noise is None:
+            stored[chunk] = values
+        else:
+            store_rounded(stored[chunk], values, noise)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return local_part(tensor).view(-1)
+
+
+def _chunk_size(device: torch.device) -> int:
+    return _CHUNK_ON_CPU if device.type == "cpu" else _CHUNK_ON_GPU
+
+
+def _chunks(parameter: torch.Tensor) -> Iterator[slice]:
+    own = _flat(parameter)
+    size = _chunk_size(own.device)
+    return (slice(start, start + size) for start in range(0, len(own), size))
+
+
+def _blocks_of(chunk: slice) -> slice:
+    return slice(chunk.start // BLOCK, chunk.stop // BLOCK)
