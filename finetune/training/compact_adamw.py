@@ -12,13 +12,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from finetune.parallel.layout import local_part
+from finetune.parallel.layout import local_operand
 from finetune.training.rounding import BLOCK, NOISE_LEVELS, BlockCode, store_rounded
 
 MomentFormat = Literal["as_weights", "bf16", "8bit"]
 
 # The second moment divides the update, so it never rounds to zero.
-_CODES = {"exp_avg": BlockCode(torch.int8, roots=1, least=0), "exp_avg_sq": BlockCode(torch.uint8, roots=2, least=1)}
+_CODES = {"exp_avg": BlockCode(torch.int8, least=0), "exp_avg_sq": BlockCode(torch.uint8, least=1)}
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**16, 2**22  # within the cache; few kernel launches
 
 
@@ -38,31 +38,36 @@ class CompactAdamW(Optimizer):
                 if parameter.grad is not None:
                     self._update(parameter, parameter.grad, group)
 
+    @torch.no_grad()
     def plain_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         """The state as torch's AdamW has it, which any layout can split."""
         state = self.state.get(parameter, {})
         if not state or self._moments != "8bit":
             return state
         plain = {kind: torch.empty_like(parameter, dtype=torch.float32) for kind in _CODES}
-        for kind, moment in plain.items():
-            for chunk in _chunks(parameter):
-                _flat(moment)[chunk] = self._read(state, kind, chunk)
+        own = _own(state)
+        for kind, moment in _own(plain).items():
+            for chunk in _chunks(moment):
+                moment[chunk] = self._read(own, kind, chunk)
         return plain | {"step": state["step"]}
 
+    @torch.no_grad()
     def load_plain_state(self, parameter: torch.Tensor, plain: Mapping[str, torch.Tensor]) -> None:
-        state = self.state[parameter] = self._new_state(parameter)
-        state["step"].copy_(plain["step"])
+        self.state[parameter] = self._new_state(parameter)
+        own, given = _own(self.state[parameter]), _own(plain)
+        own["step"].copy_(given["step"])
         for kind in _CODES:
-            for chunk in _chunks(parameter):
-                self._write(state, kind, chunk, _flat(plain[kind])[chunk], noise=None)
+            for chunk in _chunks(given[kind]):
+                self._write(own, kind, chunk, given[kind][chunk], noise=None)
 
     def _update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: Mapping[str, Any]) -> None:
-        state = self.state[parameter] = self.state[parameter] or self._new_state(parameter)
-        weights, gradients, done = _flat(parameter), local_part(gradient).reshape(-1), int(state["step"])
+        self.state[parameter] = self.state[parameter] or self._new_state(parameter)
+        own, weights, gradients = _own(self.state[parameter]), _flat(parameter), local_operand(gradient).reshape(-1)
+        done = int(own["step"])
         noise = self._noise(done, weights)
-        for chunk in _chunks(parameter):
+        for chunk in _chunks(weights):
             weight = weights[chunk].float()
-            moments = {kind: self._read(state, kind, chunk) for kind in _CODES}
+            moments = {kind: self._read(own, kind, chunk) for kind in _CODES}
             adamw(
                 [weight],
                 [gradients[chunk].float()],
@@ -80,8 +85,8 @@ class CompactAdamW(Optimizer):
             for_weight, *for_moments = noise[:, : len(weight)]
             store_rounded(weights[chunk], weight, for_weight)
             for (kind, moment), for_moment in zip(moments.items(), for_moments, strict=True):
-                self._write(state, kind, chunk, moment, for_moment)
-        state["step"] += 1
+                self._write(own, kind, chunk, moment, for_moment)
+        own["step"].add_(1)
 
     def _noise(self, step: int, weights: torch.Tensor) -> torch.Tensor:
         """Three rows, as long as a chunk: one random table, shifted at random for each step.
@@ -107,41 +112,38 @@ class CompactAdamW(Optimizer):
                 state[f"{kind}_scales"] = own.new_zeros(-(-len(own) // BLOCK), dtype=torch.float32)
         return state
 
-    def _read(self, state: Mapping[str, torch.Tensor], kind: str, chunk: slice) -> torch.Tensor:
-        stored = _flat(state[kind])[chunk]
+    def _read(self, own: Mapping[str, torch.Tensor], kind: str, chunk: slice) -> torch.Tensor:
         if self._moments == "8bit":
-            return _CODES[kind].decode(stored, state[f"{kind}_scales"][_blocks_of(chunk)])
-        return stored.float()
+            return _CODES[kind].decode(own[kind][chunk], own[f"{kind}_scales"][_blocks_of(chunk)])
+        return own[kind][chunk].float()
 
     def _write(
-        self,
-        state: Mapping[str, torch.Tensor],
-        kind: str,
-        chunk: slice,
-        values: torch.Tensor,
-        noise: torch.Tensor | None,
+        self, own: Mapping[str, torch.Tensor], kind: str, chunk: slice, values: torch.Tensor, noise: torch.Tensor | None
     ) -> None:
-        stored = _flat(state[kind])
         if self._moments == "8bit":
-            stored[chunk], state[f"{kind}_scales"][_blocks_of(chunk)] = _CODES[kind].encode(values, noise)
+            own[kind][chunk], own[f"{kind}_scales"][_blocks_of(chunk)] = _CODES[kind].encode(values, noise)
         elif noise is None:
-            stored[chunk] = values
+            own[kind][chunk] = values
         else:
-            store_rounded(stored[chunk], values, noise)
+            store_rounded(own[kind][chunk], values, noise)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return local_part(tensor).view(-1)
+    """This rank's elements, sharing the tensor's memory."""
+    return local_operand(tensor).view(-1)
+
+
+def _own(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {kind: _flat(tensor) for kind, tensor in state.items()}
 
 
 def _chunk_size(device: torch.device) -> int:
     return _CHUNK_ON_CPU if device.type == "cpu" else _CHUNK_ON_GPU
 
 
-def _chunks(parameter: torch.Tensor) -> Iterator[slice]:
-    own = _flat(parameter)
-    size = _chunk_size(own.device)
-    return (slice(start, start + size) for start in range(0, len(own), size))
+def _chunks(flat: torch.Tensor) -> Iterator[slice]:
+    size = _chunk_size(flat.device)
+    return (slice(start, start + size) for start in range(0, len(flat), size))
 
 
 def _blocks_of(chunk: slice) -> slice:

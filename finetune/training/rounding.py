@@ -18,13 +18,12 @@ def store_rounded(target: torch.Tensor, values: torch.Tensor, noise: torch.Tenso
 
 @dataclass(frozen=True)
 class BlockCode:
-    """A value is its block's largest magnitude times (code / levels) ** (2 ** roots): small values get fine steps.
+    """A value is its block's largest magnitude times (code / levels) ** 4, so small values get fine steps.
 
     A block's largest value is kept as it is, so decoded values encode to the same codes again.
     """
 
     dtype: torch.dtype
-    roots: int
     least: int  # the code of the smallest value that is not zero
 
     def encode(self, values: torch.Tensor, noise: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,16 +31,13 @@ class BlockCode:
         levels, magnitudes = torch.iinfo(self.dtype).max, _blocks(values.abs())
         scales = magnitudes.amax(1)
         codes = magnitudes.div_(scales.where(scales > 0, 1)[:, None]).view(-1)[: len(values)]
-        for _ in range(self.roots):
-            codes.sqrt_()
-        codes.mul_(levels).add_(NOISE_LEVELS // 2 if noise is None else noise, alpha=1 / NOISE_LEVELS)
+        codes.sqrt_().sqrt_().mul_(levels).add_(0.5 if noise is None else noise / NOISE_LEVELS)
         return codes.floor_().clamp_(self.least, levels).mul_(values.sign()).to(self.dtype), scales
 
     def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         # By a tensor: CUDA would multiply by a number's inverse, and the top code has to give exactly 1.
         values = codes.float().div_(scales.new_full((1,), torch.iinfo(self.dtype).max))
-        for _ in range(self.roots):
-            values.mul_(values.abs())
+        values = values.square().square_().copysign_(values)
         return _blocks(values).mul_(scales[:, None]).view(-1)[: len(codes)]
 
 

@@ -35,11 +35,12 @@ def flops_by_hand(settings, tokenizer, fast):
     """Per token. A product takes two operations for each weight, and its backward pass twice that."""
     config = AutoConfig.from_pretrained(settings["model_name"])
     tokens, prompt = encode_file(settings["dataset"], tokenizer)[0]
-    width, length = config.hidden_size, len(tokens)
+    width, length = config.hidden_size, len(tokens) - 1  # the last token predicts nothing, and is left out
     layer = 2 * width * (width + config.num_key_value_heads * config.head_dim) + 3 * width * config.intermediate_size
-    head = width * config.vocab_size * ((length - prompt) / length if fast else 1)
+    head = width * config.vocab_size * (len(tokens) - prompt if fast else length)
     attention_products = 6 if fast else 7  # SDPA computes the scores again for the backward pass
-    return 6 * head + config.num_hidden_layers * (6 * layer + attention_products * 2 * length * width)
+    in_layers = config.num_hidden_layers * length * (6 * layer + attention_products * 2 * length * width)
+    return (6 * head + in_layers) / len(tokens)
 
 
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "stock"])
@@ -86,6 +87,6 @@ def test_a_trace_that_cannot_be_written_is_refused_early_or_warned_of(settings, 
     settings |= {"use_profiler": True, "profiler_dir": "traces", "max_train_step": 1}
     run = finetune.prepare(**settings)
     Path("traces").touch()
-    with pytest.raises(InputError, match="traces is not a folder. Choose another --profiler_dir"):
+    with pytest.raises(InputError, match=r"traces is not a folder\. Choose another --profiler_dir"):
         finetune.prepare(**settings)
     assert run.train()["steps"] == 1 and "Cannot write the trace" in capsys.readouterr().err

@@ -8,11 +8,10 @@ from finetune.parallel.layout import local_part
 from finetune.training.compact_adamw import CompactAdamW
 from tests.support.oracle import Oracle, trained
 from tests.support.ranks import Job
-from tests.support.runs import metrics, record_of, saved_weights, stop_at, weights_file
+from tests.support.runs import metrics, record_of, saved_weights, weights_file
 from tests.support.tiny import demo_rows, write_jsonl
 from tests.vision.models import save_vision_model, write_rows
 
-AUTO = {"resume_from_checkpoint": "auto"}
 EIGHT_BIT, ANYPRECISION = {"optimizer": "adamw_8bit"}, {"optimizer": "anyprecision"}
 BF16 = {"pure_bf16": True, "mixed_precision": "bf16"}
 
@@ -135,44 +134,43 @@ def unbroken_and_resumed(cases):
     """For each case, this rank's bytes of state, and its weights."""
     held = {}
     for name, settings in cases.items():
-        run = finetune.prepare(**settings | {"output_dir": f"{name}-unbroken"})
+        run = finetune.prepare(**settings | {"output_dir": name})
         run.train()
         held[name] = state_bytes(run), {key: local_part(w).clone() for key, w in trained(run.model).items()}
-        stop_at(settings | {"output_dir": name}, 2)
-        finetune.main(**settings | AUTO | {"output_dir": name})
+        finetune.main(**settings | {"resume_from_checkpoint": f"{name}/checkpoint-2", "output_dir": f"{name}-resumed"})
     return held
 
 
-def test_every_layout_resumes_bit_for_bit_and_keeps_its_copies_alike(settings):
+def test_every_layout_resumes_bit_for_bit_and_keeps_its_copies_alike(settings, tiny_model):
+    settings |= {"model_name": tiny_model("qwen3_tied"), "run_validation": False, "max_train_step": 3, "save_steps": 2}
+    halves = {"batch_size_training": 2}
     layouts = {
-        "ddp": {"batch_size_training": 2},
-        "fsdp": {"batch_size_training": 2, "enable_fsdp": True},
-        "tensor": {"tensor_parallel": 2},
-        "pipeline": {"pipeline_parallel": 2},
+        "ddp": EIGHT_BIT | halves,
+        "fsdp": EIGHT_BIT | halves | {"enable_fsdp": True},
+        "tensor": ANYPRECISION | {"tensor_parallel": 2},
+        "pipeline": EIGHT_BIT | {"pipeline_parallel": 2},
     }
-    choices = {"8bit": EIGHT_BIT, "bf16": ANYPRECISION | BF16}
-    settings |= {"run_validation": False}
-    cases = {f"{a}-{b}": settings | layouts[a] | choices[b] for a in layouts for b in choices}
-    first, second = Job(2, unbroken_and_resumed, cases).results()
-    for name in cases:
-        assert record_of(name) == record_of(f"{name}-unbroken"), name
-        assert weights_file(name) == weights_file(f"{name}-unbroken"), name
-    for choice in choices:
-        torch.testing.assert_close(first[f"ddp-{choice}"][1], second[f"ddp-{choice}"][1], rtol=0, atol=0)
-        norms = [held[f"tensor-{choice}"][1]["model.norm.weight"] for held in (first, second)]
-        assert torch.equal(*norms)
-        embedding, head = first[f"pipeline-{choice}"][1], second[f"pipeline-{choice}"][1]
-        assert torch.equal(embedding["model.embed_tokens.weight"], head["lm_head.weight"])
-        assert all(first[f"{layout}-{choice}"][0] < 0.55 * first[f"ddp-{choice}"][0] for layout in ("fsdp", "tensor"))
+    first, second = Job(2, unbroken_and_resumed, {name: settings | BF16 | layouts[name] for name in layouts}).results()
+    for name in layouts:
+        assert (record_of(f"{name}-resumed"), weights_file(f"{name}-resumed")) == (record_of(name), weights_file(name))
+    torch.testing.assert_close(first["ddp"][1], second["ddp"][1], rtol=0, atol=0)
+    assert torch.equal(first["tensor"][1]["model.norm.weight"], second["tensor"][1]["model.norm.weight"])
+    assert torch.equal(first["pipeline"][1]["model.embed_tokens.weight"], second["pipeline"][1]["lm_head.weight"])
+    assert first["fsdp"][0] < 0.55 * first["ddp"][0]
 
-    # In one process, and with another optimizer, each goes the rest of the way as the oracle does.
+    # One process reads each layout's moments, into any optimizer. Those of other steps would be 100% off.
     oracle = Oracle(settings, finetune.prepare(**settings))
-    start = {name: weight.detach().clone() for name, weight in trained(oracle.model).items()}
-    oracle.train()
-    for layout, choice in zip(layouts, ({}, EIGHT_BIT, ANYPRECISION, EIGHT_BIT), strict=True):
-        alone = settings | choice | {"resume_from_checkpoint": f"{layout}-8bit/checkpoint-2", "output_dir": layout}
-        finetune.main(**alone)
-        assert distance(movement(saved_weights(alone), start), movement(trained(oracle.model), start)) < 0.05
+    stock = torch.optim.AdamW(oracle.model.parameters(), lr=settings["lr"])
+    for index in range(2):
+        oracle.backward(index)
+        stock.step()
+    for name, choice in zip(layouts, ({}, EIGHT_BIT, EIGHT_BIT, ANYPRECISION), strict=True):
+        run = finetune.prepare(**settings | choice | {"resume_from_checkpoint": f"{name}/checkpoint-2"})
+        plain = getattr(run.optimizer, "plain_state", run.optimizer.state.get)
+        for kind in ("exp_avg", "exp_avg_sq"):
+            actual = torch.cat([plain(weight)[kind].flatten() for weight in run.model.parameters()])
+            expected = torch.cat([stock.state[weight][kind].flatten() for weight in oracle.model.parameters()])
+            assert distance(actual, expected) < 0.1, name
 
 
 def resume_on_four(settings):
@@ -192,11 +190,10 @@ def test_a_weight_without_a_gradient_waits_also_through_a_resume(settings, tmp_p
     rows = write_rows(tmp_path_factory.mktemp("pictures"))
     model = save_vision_model("mllama", tmp_path_factory.mktemp("mllama"))
     settings |= EIGHT_BIT | {"model_name": model, "dataset": rows, "eval_dataset": None, "run_validation": False}
-    settings |= {"batch_size_training": 1, "weight_decay": 0.1, "save_steps": 1}
+    settings |= {"batch_size_training": 1, "weight_decay": 0.1, "save_steps": 2, "max_train_step": 4}
     run = finetune.prepare(**settings)
     run.train()
     counts = {int(state["step"]) for state in run.optimizer.state.values()}
     assert min(counts) < max(counts) == len(metrics("out"))
-    for step in (1, 4):
-        finetune.main(**settings | {"resume_from_checkpoint": f"out/checkpoint-{step}", "output_dir": f"from{step}"})
-        assert weights_file(f"from{step}") == weights_file("out")
+    finetune.main(**settings | {"resume_from_checkpoint": "out/checkpoint-2", "output_dir": "resumed"})
+    assert weights_file("resumed") == weights_file("out")

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -27,12 +26,12 @@ def settings(settings, tiny_model):
     """The rate rises until the model gets worse. No epoch ends, so only the evaluations cause checkpoints."""
     rows = [row | {"dialogue": row["dialogue"][:40]} for row in demo_rows("train")]
     return settings | {
-        "model_name": tiny_model("awkward_tied"),
-        "dataset": write_jsonl("train.jsonl", rows[:48]),
-        "eval_dataset": write_jsonl("eval.jsonl", rows[48:51]),
+        "model_name": tiny_model("qwen3_tied"),
+        "dataset": write_jsonl("train.jsonl", rows[:32]),
+        "eval_dataset": write_jsonl("eval.jsonl", rows[32:35]),
         "num_epochs": 1,
-        "lr": 0.2,
-        "warmup_steps": 12,
+        "lr": 1.0,
+        "warmup_steps": 8,
         "eval_steps": 1,
     }
 
@@ -126,17 +125,9 @@ def test_another_runs_checkpoint_of_the_same_name_is_not_taken_for_the_best(sett
     assert results["final_step"] == best + 2 and "has no checkpoint" in capsys.readouterr().err
 
 
-def test_patience_that_a_resume_lowers_ends_the_run_at_an_evaluation(settings):
-    settings |= {"eval_steps": 2}
-    run = finetune.prepare(**settings)
-    run.optimizer.register_step_post_hook(
-        lambda *_: run.scheduler.last_epoch == 10 and signal.raise_signal(signal.SIGTERM)
-    )
-    with pytest.raises(KeyboardInterrupt, match="after step 11"):
-        run.train()
-    assert best_step("out") < 10
-    results = finetune.main(**settings | AUTO | {"early_stopping_patience": 1})
-    assert results["eval_loss"] == eval_losses("out")[12]
+def test_a_run_resumed_between_evaluations_does_not_end_before_the_next():
+    history = History([EvalRecord(2, 1.0), EvalRecord(4, 2.0)], steps_done=5)
+    assert not Selection(patience=1, keeps_best=False).ends_run(history)
 
 
 def choose_in_each(cases):
