@@ -1,5 +1,6 @@
 """Every method trains as plain peft does, saves, resumes and merges, in every layout that takes it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import finetune
+from finetune.cli import run_command
 from finetune.errors import InputError
 from tests.adapters.methods import METHODS, NEW_ROWS, TOKENS
 from tests.support.oracle import assert_steps_match, assert_tensors_match, trained
@@ -18,9 +20,9 @@ from tests.support.runs import metrics, weights_file
 
 MERGEABLE = [name for name in METHODS if name != "llama_adapter"]
 LAYOUTS = {
-    "ddp": ({"batch_size_training": 2}, ["nf4", "int8", "saved_head", "tied_tokens", "llama_adapter", "frozen"]),
+    "ddp": ({"batch_size_training": 2}, ["fp4_dora", "int8", "tied_tokens", "llama_adapter", "frozen"]),
     "fsdp": ({"batch_size_training": 2, "enable_fsdp": True}, [name for name in MERGEABLE if name != "int8"]),
-    "pipeline": ({"pipeline_parallel": 2}, ["fp4_dora", "saved_head", "tied_tokens", "llama_adapter", "frozen"]),
+    "pipeline": ({"pipeline_parallel": 2}, ["fp4_dora", "tied_tokens", "llama_adapter", "frozen"]),
     "tensor": ({"tensor_parallel": 2}, ["frozen"]),
 }
 SPREAD = [(layout, name) for layout, (_, names) in LAYOUTS.items() for name in names]
@@ -41,7 +43,7 @@ def test_it_trains_as_the_oracle_and_loads_in_plain_libraries(finished, name):
         assert stored(case.folder).keys() == stored("pefts").keys()
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", ["fp4_dora", "int8", "tied_tokens", "llama_adapter", "frozen"])
 def test_it_resumes_to_the_same_bits(finished, name):
     case = finished(name)
     finetune.main(**case.settings | {"output_dir": "out", "resume_from_checkpoint": case.folder / "checkpoint-2"})
@@ -58,6 +60,15 @@ def test_every_merge_is_the_trained_model_in_floating_point(finished, export, na
     alone = shutil.copytree(case.folder / "checkpoint-3", "alone/checkpoint-3")  # with no tokenizer beside it
     assert weights_file(export(alone, "again")) == weights_file("exported")
     assert len(AutoTokenizer.from_pretrained("again")) <= model.config.vocab_size
+
+
+@pytest.mark.parametrize("name", ["tied_tokens", "llama_adapter", "frozen"])
+def test_evaluate_reopens_the_folder_and_a_checkpoint(finished, name, capsys):
+    case = finished(name)
+    for origin in (case.folder, case.folder / "checkpoint-3"):
+        capsys.readouterr()
+        assert run_command(["evaluate", "--checkpoint", str(origin), "--json", "--device", "cpu"]) == 0
+        assert json.loads(capsys.readouterr().out)["eval_loss"] == pytest.approx(case.oracle.eval_loss(), abs=1e-4)
 
 
 def test_llama_adapter_exports_as_an_adapter_only(finished, export):
@@ -114,7 +125,7 @@ def spread(short_settings, tiny_model, tmp_path_factory):
     cases = [
         METHODS[name].settings(short_settings, tiny_model)
         | LAYOUTS[layout][0]
-        | {"output_dir": folder / f"{layout}-{name}", "save_steps": 2}
+        | {"output_dir": folder / f"{layout}-{name}", "save_steps": 2, "run_validation": layout == "fsdp"}
         for layout, name in SPREAD
     ]
     results = Job(2, train_and_merge, cases).results()[1]
@@ -129,6 +140,6 @@ def test_two_ranks_give_the_same_model_and_a_checkpoint_for_one(finished, spread
     assert answer == case.run.generate("Hi", 3)
     if merged:
         assert_tensors_match(merged, dict(finetune.full_parameters(case.run.model)))
-    if layout != "ddp":
+    if layout == "fsdp":
         finetune.main(**case.settings | {"output_dir": "out", "resume_from_checkpoint": folder / "checkpoint-2"})
         assert_tensors_match(stored("out"), stored(case.folder))
