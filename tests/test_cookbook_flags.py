@@ -52,7 +52,6 @@ NOTICED = {
     "train_config.save_optimizer": (True, "is no longer needed"),
     "train_config.save_metrics": (True, "is no longer needed"),
     "fsdp_config.checkpoint_type": ("StateDictType.FULL_STATE_DICT", "is no longer needed"),
-    "quantization_config.quant_storage": ("uint8", "is no longer needed"),
     "alpaca_dataset.train_split": ("train", "has no effect: 5%"),
     "alpaca_dataset.test_split": ("val", "has no effect: 5%"),
     "grammar_dataset.data_path": ("here", "has no effect: train_split"),
@@ -83,7 +82,7 @@ def prepare(settings):
     return lambda **changes: finetune.prepare(**settings | changes)
 
 
-def in_group(group, **values):
+def in_group(group, /, **values):
     return {f"{group}.{name}": value for name, value in values.items()}
 
 
@@ -94,8 +93,7 @@ def text_of(run, loader):
 @pytest.mark.parametrize("flag", NOTICED)
 def test_a_flag_that_is_now_automatic_says_so_in_one_line(flag):
     (value, notice), (group, name) = NOTICED[flag], flag.split(".")
-    context = {"quantization_config": {"use_peft": True, "quantization": "4bit"}}.get(group, {})
-    context |= {"dataset": group} if group.endswith("_dataset") else {}
+    context = {"dataset": group} if group.endswith("_dataset") else {}
     [line] = notices(load_settings({"model_name": "m", **context, flag: value}))
     assert f"{name} {notice}" in line
 
@@ -290,19 +288,21 @@ def test_freezing_the_language_model(prepare, tmp_path_factory):
 
 
 @shows("train_config", "quantization")
-@shows("quantization_config", "quant_type compute_dtype use_double_quant")
-def test_quantization(settings):
-    def first_layer(**changes):
-        model = finetune.prepare(**settings, use_peft=True, **changes).model
-        return model.get_base_model().model.layers[0].mlp.up_proj
+@shows("quantization_config", COOKBOOK["quantization_config"])
+def test_quantization(settings, capsys):
+    def described(**changes):
+        run, computed = finetune.prepare(**settings, use_peft=True, **changes), set()
+        layer = run.model.get_base_model().model.layers[0].mlp.up_proj
+        layer.register_forward_hook(lambda *call: computed.add(call[-1].dtype))
+        run.evaluate()
+        return layer.packing.kind, layer.packing.double, *computed
 
+    assert described(quantization=True) == ("int8", False, torch.float32)
+    assert described(quantization="4bit", quant_storage="uint8") == ("fp4", False, torch.float32)
     del settings["mixed_precision"]
-    assert first_layer(quantization=True).weight.dtype == torch.int8
     given = in_group("quantization_config", quant_type="nf4", compute_dtype="torch.float16", use_double_quant=True)
-    plain, changed = first_layer(quantization="4bit"), first_layer(quantization="4bit", **given)
-    states = [layer.weight.quant_state for layer in (plain, changed)]
-    assert [(state.quant_type, state.nested) for state in states] == [("fp4", False), ("nf4", True)]
-    assert changed.compute_dtype == torch.float16
+    assert described(quantization="4bit", **given) == ("nf4", True, torch.float16)
+    assert "--quantization_config.quant_storage is no longer needed" in capsys.readouterr().err
 
 
 def observe_fsdp(cases):

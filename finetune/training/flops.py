@@ -57,7 +57,7 @@ class _Counter(TorchDispatchMode):
             return NotImplemented  # a DTensor comes back as this rank's part
         result = func(*args, **kwargs or {})
         operator = func.overloadpacket
-        if formula := flop_registry.get(operator) or _MORE_FORMULAS.get(str(operator)):
+        if formula := flop_registry.get(operator) or _CPU_FORMULAS.get(str(operator)):
             self.flops += formula(*args, **kwargs or {}, out_val=result)
         return result
 
@@ -70,15 +70,7 @@ def _attention_backward(_: torch.Tensor, query: torch.Tensor, key: torch.Tensor,
     return 5 * 2 * query.numel() * key.shape[-2]
 
 
-def _quantized_product(rows: torch.Tensor, *_: Any, out_val: Any, **__: Any) -> int:
-    output: torch.Tensor = out_val if isinstance(out_val, torch.Tensor) else out_val[0]
-    return 2 * output.numel() * rows.shape[-1]
-
-
-_MORE_FORMULAS: dict[str, Callable[..., int]] = {
+_CPU_FORMULAS: dict[str, Callable[..., int]] = {
     "aten._scaled_dot_product_flash_attention_for_cpu": _attention,
     "aten._scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
-    "bitsandbytes.gemm_4bit": _quantized_product,
-    "bitsandbytes.int8_scaled_mm": _quantized_product,
-    "bitsandbytes.int8_mixed_scaled_mm": _quantized_product,
 }

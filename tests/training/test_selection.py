@@ -18,7 +18,7 @@ from tests.support.runs import LORA, metrics, record_of, stop_at, weights_file
 from tests.support.tiny import demo_rows, write_jsonl
 
 AUTO = {"resume_from_checkpoint": "auto"}
-BEST = {"final_model": "best", "early_stopping_patience": 2}
+BEST = {"final_model": "best", "early_stopping_patience": 1}
 
 
 @pytest.fixture
@@ -65,12 +65,12 @@ def test_patience_counts_evaluations_since_the_best(losses, patience, last):
 
 def test_early_stopping_is_the_start_of_the_full_run_and_saves_its_last_step(settings):
     finetune.main(**settings | {"output_dir": "full"})
-    results = finetune.main(**settings | {"early_stopping_patience": 2})
-    last = best_step("out") + 2
+    results = finetune.main(**settings | {"early_stopping_patience": 1})
+    last = best_step("out") + 1
     assert (results["steps"], results["final_step"], results["stopped_early"]) == (last, last, True)
     assert record_of("out") == record_of("full")[: 2 * last + 1]
     assert [path.name for path in Path("out").glob("checkpoint-*")] == [f"checkpoint-{last}"]
-    assert finetune.main(**settings | AUTO | {"early_stopping_patience": 2})["eval_loss"] == results["eval_loss"]
+    assert finetune.main(**settings | AUTO | {"early_stopping_patience": 1})["eval_loss"] == results["eval_loss"]
     assert not finetune.main(**settings | AUTO)["stopped_early"]
     assert weights_file("out") == weights_file("full")
 
@@ -80,7 +80,7 @@ def test_the_best_model_is_the_one_saved_scored_and_left_in_memory(settings, met
     settings |= method | {"generation_samples": 1, "max_new_tokens": 4}
     run = finetune.prepare(**settings | BEST | {"keep_checkpoints": 1})
     results, best = run.train(), best_step("out")
-    assert (results["final_step"], results["steps"]) == (best, best + 2)
+    assert (results["final_step"], results["steps"]) == (best, best + 1)
     assert f"final model step {best}," in summary_text(results) and "(stopped early)" in summary_text(results)
     short = finetune.main(**settings | {"max_train_step": best, "output_dir": "short"})
     assert weights_file("out") == weights_file("short") and results["answers"] == short["answers"]
@@ -90,7 +90,7 @@ def test_the_best_model_is_the_one_saved_scored_and_left_in_memory(settings, met
 
 
 def test_a_resume_at_any_step_gives_the_same_choice(settings):
-    settings |= BEST | {"keep_checkpoints": 1}
+    settings |= BEST | {"keep_checkpoints": 1, "early_stopping_patience": 2}
     unbroken = finetune.main(**settings | {"output_dir": "unbroken"})
     best = unbroken["final_step"]
     for step in (best, best + 1, best + 2):  # each stop gives up that step's evaluation
@@ -120,9 +120,9 @@ def test_another_runs_checkpoint_of_the_same_name_is_not_taken_for_the_best(sett
     settings |= BEST
     best = finetune.main(**settings)["final_step"]
     finetune.main(**settings | {"seed": 1, "max_train_step": best, "output_dir": "other"})
-    stray = shutil.copytree(f"out/checkpoint-{best + 2}", "other/stray")
+    stray = shutil.copytree(f"out/checkpoint-{best + 1}", "other/stray")
     results = finetune.main(**settings | {"resume_from_checkpoint": stray, "output_dir": "new"})
-    assert results["final_step"] == best + 2 and "has no checkpoint" in capsys.readouterr().err
+    assert results["final_step"] == best + 1 and "has no checkpoint" in capsys.readouterr().err
 
 
 def test_a_run_resumed_between_evaluations_does_not_end_before_the_next():
