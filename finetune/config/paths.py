@@ -36,7 +36,9 @@ def check_paths(settings: Settings) -> None:
     if settings.use_profiler and settings.profiler_dir:
         check_writable(Path(settings.profiler_dir).expanduser(), "profiler_dir")
     if settings.use_tensorboard and not find_spec("tensorboard"):
-        raise InputError("--use_tensorboard needs TensorBoard. Install it: pip install tensorboard")
+        raise InputError(
+            "--use_tensorboard needs TensorBoard. Install it with: pip install 'finetune-llama[tensorboard]'"
+        )
 
 
 def check_writable(folder: Path, flag: str) -> None:

@@ -109,11 +109,11 @@ class Run:
             claim = self._folder.claimed(self._description, self._history)
             attempt = self._world.on_main(lambda: stack.enter_context(claim))
             self._world.on_each(lambda: self._folder.check_shared(attempt))
-            if not self._world.is_main:
-                yield []
-                return
+            trackers: list[Tracker] = []
             shown = dashboards(self._settings, self._folder, self._description, self._history)
-            yield [self._folder, *stack.enter_context(shown)]
+            # The other ranks wait here, where a login to wandb may take its time.
+            self._world.on_main(lambda: trackers.extend([self._folder, *stack.enter_context(shown)]))
+            yield trackers
 
     def _run_steps(
         self, steps: range, trackers: Sequence[Tracker], meters: Sequence[Meter], stop_requested: Callable[[], bool]

@@ -41,7 +41,7 @@ class CompactAdamW(Optimizer):
     @torch.no_grad()
     def plain_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         """The state as torch's AdamW has it, which any layout can split."""
-        state = self.state.get(parameter, {})
+        state: dict[str, torch.Tensor] = self.state.get(parameter, {})
         if not state or self._moments != "8bit":
             return state
         plain = {kind: torch.empty_like(parameter, dtype=torch.float32) for kind in _CODES}

@@ -49,7 +49,7 @@ class _Counter(TorchDispatchMode):
     """`FlopCounterMode`'s formulas, without its rewriting of operators, which would change the step's rounding."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

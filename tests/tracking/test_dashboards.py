@@ -87,5 +87,5 @@ def test_tensorboard_shows_each_step_once_after_going_back_and_after_overwriting
 
 def test_a_missing_tensorboard_is_refused_before_any_work(settings, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(InputError, match="pip install tensorboard"):
+    with pytest.raises(InputError, match=r"pip install .*\[tensorboard\]"):
         finetune.prepare(**settings, use_tensorboard=True)
