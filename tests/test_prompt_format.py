@@ -12,7 +12,6 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import finetune
-from finetune.errors import InputError
 from finetune.run import inputs
 from tests.data.chat_tokenizers import chatml, stock_template
 from tests.support.runs import LORA, metrics, stop_at
@@ -123,13 +122,14 @@ def test_a_templates_date_is_pinned_for_the_run(settings, monkeypatch):
 @pytest.mark.parametrize(
     "spoil", [lambda rows: rows.zero_(), lambda rows: rows.mul_(0.01).add_(1)], ids=["zero", "alike"]
 )
-def test_lora_is_refused_on_untrained_chat_tokens(settings, chat_model, spoil):
+def test_lora_trains_the_rows_of_untrained_chat_tokens(settings, chat_model, spoil, capsys):
     settings |= chat_model(spoil)
-    with pytest.raises(InputError, match=r"never trained on <\|im_start\|>, <\|im_end\|>.*--chat_template plain"):
-        finetune.prepare(**settings | LORA)
+    finetune.prepare(**settings | LORA)
+    assert "never trained on <|im_start|>, <|im_end|>, so those tokens' rows train" in capsys.readouterr().err
     ends = {"use_peft": True, "target_modules": "q_proj,embed_tokens,lm_head"}
     for way_out in ({}, ends, LORA | {"chat_template": "plain"}):
-        assert finetune.prepare(**settings | way_out)
+        finetune.prepare(**settings | way_out)
+        assert "never trained on" not in capsys.readouterr().err
 
 
 def test_lora_is_allowed_on_trained_chat_tokens(settings, chat_model):

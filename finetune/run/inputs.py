@@ -20,9 +20,10 @@ from finetune.data.overview import describe_examples, describe_sources
 from finetune.data.preparation import Splits, load_splits
 from finetune.data.prompt_format import PromptFormat
 from finetune.model.architectures import sees_images
+from finetune.model.building import choose_method
 from finetune.model.loading import load_config, load_tokenizer, model_fingerprint
 from finetune.model.processor import load_processor
-from finetune.model.untrained_tokens import check_chat_tokens
+from finetune.model.untrained_tokens import untrained_chat_tokens
 from finetune.parallel.feasibility import check_layout
 from finetune.parallel.world import World
 from finetune.run.planning import Plan, make_plan, warn_of_risks
@@ -39,6 +40,7 @@ class Inputs:
     eval_loader: BatchLoader | None
     cadence: Cadence
     description: dict[str, Any]  # the part of run.json that decides the result
+    untrained_tokens: set[int]  # chat tokens in the samples that the model never learned
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -62,14 +64,16 @@ def load_inputs(settings: Settings, config: PretrainedConfig, checkpoint: Checkp
     description = _described(plan, world.once_per_node(lambda: model_fingerprint(settings)))
     chat_tokens = {token for part in splits.train_parts for token in part.report.special_tokens}
     chat_tokens -= {vision.token} if vision else set()  # the image itself takes that one's place
-    world.on_main(lambda: check_chat_tokens(chat_tokens, splits.prompt_format, tokenizer, config, settings))
+    untrained = world.on_main(
+        lambda: untrained_chat_tokens(chat_tokens, splits.prompt_format, tokenizer, config, settings)
+    )
 
     load_media = MediaLoader(vision, settings.recipe("custom_dataset")) if vision else None
     place = (encoder.pad_token_id, world.data_rank, world.data_size, load_media)
     train, evaluation = BatchLoader(splits.train, plan.train, settings.batch_size_training, *place), None
     if splits.evaluation and plan.evaluation:
         evaluation = BatchLoader(splits.evaluation, plan.evaluation, settings.val_batch_size, *place)
-    return Inputs(encoder, splits.prompt_format, train, evaluation, plan.cadence, description)
+    return Inputs(encoder, splits.prompt_format, train, evaluation, plan.cadence, description, untrained)
 
 
 def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
@@ -79,6 +83,7 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
     world = World(0, processes, torch.device("cpu"), None, settings.tensor_parallel, settings.pipeline_parallel)
     config = load_config(settings)
     check_layout(settings, config, world)
+    choose_method(settings, config)
     tokenizer, vision = tokenizer_and_vision(settings, config)
     splits = load_splits(settings, tokenizer, template_date(settings, None), vision)
     plan = make_plan(settings, splits, global_batch(settings, world.data_size, None), world.data_size)

@@ -22,7 +22,7 @@ from finetune.data.prompt_format import PromptFormat
 from finetune.errors import InputError
 from finetune.evaluation.generation import Generator
 from finetune.export.origin import Origin, find_origin
-from finetune.model.building import BuiltModel, build_model
+from finetune.model.building import BuiltModel, build_model, choose_method
 from finetune.model.hub import loading
 from finetune.model.loading import load_config, model_fingerprint
 from finetune.model.precision import Precision, choose_precision
@@ -93,7 +93,11 @@ class Reopened:
         precision = world.on_main(lambda: choose_precision(self.settings, world.device))
         if not (self.origin and self.origin.run) and settings.weights_dtype == "auto":
             precision = Precision(precision.compute, precision.compute)  # nothing is trained
-        built = build_model(settings, _checked_config(settings, world), tokenizer, precision, world)
+        config = _checked_config(settings, world)
+        adapter = choose_method(settings, config)
+        if adapter and self.origin and self.origin.is_checkpoint and "adapter" in self.origin.run:
+            adapter = PeftConfig.from_peft_type(**self.origin.run["adapter"])  # with the token rows that it trained
+        built = build_model(settings, config, adapter, tokenizer, precision, world)
         if self.prompt_format:
             self.prompt_format.apply(tokenizer, built.model.generation_config)
         return Loaded(built, precision, Generator(built.model, tokenizer, precision, world.device))
