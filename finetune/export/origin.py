@@ -3,7 +3,7 @@
 import json
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from finetune.checkpoints.manifest import MANIFEST, TRAINER_STATE
 from finetune.data.prompt_format import FILE_NAME, PromptFormat
 from finetune.errors import InputError, first_line
 from finetune.parallel.world import World
-from finetune.tracking.folder import FORMAT_VERSION, checkpoints_in, is_checkpoint
+from finetune.tracking.folder import FORMAT_VERSION, checkpoint_path, checkpoints_in, is_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,12 @@ def find_origin(request: str) -> Origin:
     markers = [path / name for name in ("adapter_config.json", "config.json") if (path / name).is_file()]
     if not markers and not checkpoints_in(path):
         raise InputError(f"{path} holds no model and no checkpoint. Give a run's folder, or one of its checkpoints.")
+    final = _read_json(path / "run.json").get("final_model") if (path / "run.json").exists() else None
+    if final and final["saved"] and markers:
+        saved = _saved_model(path)
+        return replace(saved, records=[record for record in saved.records if record["step"] <= final["step"]])
+    if final and checkpoint_path(path, final["step"]).exists():
+        return _checkpoint(checkpoint_path(path, final["step"]))
     if not markers:
         return _checkpoint(path)
     saved = _saved_model(path)
