@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.config.data_settings import FormatSettings
 from finetune.data.formats.messages import MessagesFormat
-from finetune.data.formats.pairs import ALPACA, KNOWN_PAIRS, VERBATIM, PairFormat, first_of, users_prompt
+from finetune.data.formats.pairs import ALPACA, KNOWN_PAIRS, OWN_TEMPLATE, VERBATIM, PairFormat, first_of, users_prompt
 from finetune.data.formats.pictures import IMAGE_COLUMNS
 from finetune.data.formats.sequences import TextFormat, TokensFormat
 from finetune.data.reading.rows import column_key
@@ -17,7 +17,7 @@ Format = PairFormat | MessagesFormat | TextFormat | TokensFormat
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _TOOLS_COLUMNS = ("tools", "functions")
-_MESSAGES_COLUMNS = ("messages", "conversations", "conversation")
+MESSAGES_COLUMNS = ("messages", "conversations", "conversation")
 _NEVER_SUGGESTED = ("", "id", "index", "rejected")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["']role["']\s*:\s*["']assistant["']""", re.DOTALL)
 _ASKS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.asks))
@@ -85,7 +85,7 @@ class Recogniser:
             return self._pair(columns, system)
         if "input_ids" in columns:
             return TokensFormat()
-        pair, messages = self._pair(columns, system), first_of(_MESSAGES_COLUMNS, columns)
+        pair, messages = self._pair(columns, system), first_of(MESSAGES_COLUMNS, columns)
         if messages in columns:
             return MessagesFormat(messages, system, first_of(_TOOLS_COLUMNS, columns))
         return pair or (TextFormat("text") if "text" in columns else None)
@@ -96,7 +96,7 @@ class Recogniser:
             slots = self._prompt[1::2]
             answer = answer or first_of(_ANSWERS, set(columns) - set(slots))
             found = {*slots, answer} <= set(columns)
-            return PairFormat("your template", (self._prompt,), answer, system, self._is_chat) if found else None
+            return PairFormat(OWN_TEMPLATE, (self._prompt,), answer, system, self._is_chat) if found else None
         # With a column of the user's choice, a known format's instruction may not fit. Alpaca's fits any answer.
         candidates = [] if ask and answer else list(KNOWN_PAIRS)
         if answer and not ask:
