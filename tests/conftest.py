@@ -3,9 +3,11 @@ import functools
 import pytest
 import torch
 
+from finetune.weights.quantised import import_bitsandbytes
 from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
 
 pytest.register_assert_rewrite("tests.support.oracle", "tests.support.ranks", "tests.support.runs")
+import_bitsandbytes()  # before an oracle's peft does, which would reach for the Hub
 
 
 def pytest_collection_modifyitems(items):

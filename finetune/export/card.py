@@ -10,6 +10,7 @@ from finetune.config.export_settings import ExportSettings
 from finetune.config.sources import listed
 from finetune.export.conversation import render
 from finetune.export.trained import Trained
+from finetune.model.architectures import sees_images
 from finetune.tracking.console import counted
 from finetune.weights.rule_syntax import Rule
 
@@ -29,7 +30,8 @@ ollama create tuned --file Modelfile""",
 
 def model_card(trained: Trained, settings: ExportSettings, rules: list[Rule]) -> str:
     library = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}[settings.format]
-    header = {"library_name": library, "pipeline_tag": "text-generation"}
+    task = "image-text-to-text" if sees_images(trained.transformer.config) else "text-generation"
+    header = {"library_name": library, "pipeline_tag": task}
     base = trained.origin.run.get("settings", {}).get("model_name", "")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not Path(base).exists():
         header["base_model"] = base
@@ -37,8 +39,13 @@ def model_card(trained: Trained, settings: ExportSettings, rules: list[Rule]) ->
     if trained.origin.run:
         facts = {"base model": header.get("base_model", Path(base).name), **_training(trained)}
         sections += ["## Training", _fenced(yaml.safe_dump(facts, sort_keys=False, allow_unicode=True), "yaml")]
-    sections += ["## Use", _fenced(_USAGE[settings.format], "sh" if settings.format == "gguf" else "python")]
-    if prompt := render(trained.tokenizer, [("user", "YOUR TEXT")]):
+    usage = _USAGE[settings.format].replace("text-generation", task)
+    if task != "text-generation":
+        usage = (
+            usage.replace("ForCausalLM", "").replace("AutoTokenizer", "AutoProcessor").replace("tokenizer", "processor")
+        )
+    sections += ["## Use", _fenced(usage, "sh" if settings.format == "gguf" else "python")]
+    if "YOUR TEXT" in (prompt := render(trained.tokenizer, [("user", "YOUR TEXT")]) or ""):
         sections += ["The chat template puts a message into this prompt:", _fenced(prompt, "text")]
     if rules:
         sections += ["## Rules applied to the tensors", _fenced("\n".join(rule.text for rule in rules), "text")]

@@ -11,12 +11,15 @@ import torch
 
 from finetune.checkpoints.finding import find_checkpoint
 from finetune.checkpoints.manifest import MANIFEST, TRAINER_STATE
+from finetune.config.sources import RECIPES, exists
 from finetune.data.prompt_format import FILE_NAME, PromptFormat
 from finetune.errors import InputError, first_line
 from finetune.parallel.world import World
 from finetune.tracking.folder import FORMAT_VERSION, checkpoint_path, checkpoints_in, is_checkpoint
 
 log = logging.getLogger(__name__)
+
+_PATHS = {"model_name", "tokenizer_name", "from_peft_checkpoint", "dcp_path", "dataset", "eval_dataset", "data_path"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def find_origin(request: str) -> Origin:
 def _checkpoint(path: Path) -> Origin:
     found = find_checkpoint(str(path), path, World(0, 1, torch.device("cpu")))
     assert found is not None
-    run = found.manifest.run
+    run = _with_paths_from_here(found.manifest.run)
     if found.path != path and found.manifest.step < run["plan"]["steps"]:
         log.warning(
             f"The run has not finished: {found.path} is at step {found.manifest.step} of {run['plan']['steps']}."
@@ -76,7 +79,7 @@ def _checkpoint(path: Path) -> Origin:
 
 
 def _saved_model(path: Path) -> Origin:
-    run = _read_json(path / "run.json") if (path / "run.json").exists() else {}
+    run = _with_paths_from_here(_read_json(path / "run.json")) if (path / "run.json").exists() else {}
     if run and run.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path / 'run.json'} is not in format {FORMAT_VERSION}. Upgrade finetune to read it.")
     prompt_format = None
@@ -89,6 +92,23 @@ def _saved_model(path: Path) -> Origin:
         for line in (path / "metrics.jsonl").read_bytes().splitlines() if run else ():
             records.append(json.loads(line))
     return Origin(path, False, run, prompt_format, records)
+
+
+def _with_paths_from_here(run: dict[str, Any]) -> dict[str, Any]:
+    """The run's relative paths start where it ran. If nothing is there any more, they may have moved along with it."""
+    home = Path(run.get("working_directory", ""))
+    if home.absolute() == Path.cwd() or "settings" not in run:
+        return run
+
+    def from_here(name: str) -> str:
+        return str(home / name) if name not in RECIPES and exists(str(home / name)) else name
+
+    def moved(values: dict[str, Any]) -> dict[str, Any]:
+        groups = {key: moved(value) for key, value in values.items() if isinstance(value, dict)}
+        paths = {key: values[key] for key in values.keys() & _PATHS if isinstance(values[key], str)}
+        return values | groups | {key: ",".join(map(from_here, value.split(","))) for key, value in paths.items()}
+
+    return run | {"settings": moved(run["settings"])}
 
 
 def _is_outdated(saved: Origin, marker: Path) -> bool:

@@ -80,6 +80,12 @@ def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         if "(os error" in str(error):
             raise OSError(str(error)) from error
         raise
+    # The same class, by the name that transformers 4 knows too.
+    path = folder / "tokenizer_config.json"
+    text = path.read_text(encoding="utf-8")
+    path.write_text(
+        text.replace('_class": "TokenizersBackend"', '_class": "PreTrainedTokenizerFast"'), encoding="utf-8"
+    )
 
 
 def adapter_names(model: PeftModel, embeddings_grew: bool) -> list[str]:
@@ -113,9 +119,10 @@ def write_adapter(folder: Path, model: PeftModel, plan: Plan, tensors: Tensors) 
 def _add_version_4_keys(path: Path) -> None:
     """transformers 4, and servers built on it, would miss `rope_parameters` and assume a base of 10,000."""
     config = json.loads(path.read_text(encoding="utf-8"))
-    rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" in rope:
-        config["rope_theta"] = rope.pop("rope_theta")
-        if rope.get("rope_type", "default") != "default":
-            config["rope_scaling"] = rope
-        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    for part in (config, config.get("text_config") or {}):
+        rope = dict(part.get("rope_parameters") or {})
+        if "rope_theta" in rope:
+            part["rope_theta"] = rope.pop("rope_theta")
+            if rope.get("rope_type", "default") != "default":
+                part["rope_scaling"] = rope
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")

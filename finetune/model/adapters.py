@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from contextlib import suppress
 from typing import cast
 
 import torch
@@ -15,6 +16,7 @@ from finetune.config.schema import Settings
 from finetune.errors import InputError, first_line
 from finetune.model.architectures import skeleton
 from finetune.model.saved_adapter import saved_config
+from finetune.weights.quantised import import_bitsandbytes
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,8 @@ def lora_config(settings: Settings) -> LoraConfig:
 
 
 def add_adapter(model: PreTrainedModel, adapter: PeftConfig) -> PeftModel:
+    with suppress(ImportError):
+        import_bitsandbytes()  # before peft does
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # `choose_adapter` says it, once
         adapted = cast(PeftModel, get_peft_model(model, copy.deepcopy(adapter)))  # peft writes into its config

@@ -84,8 +84,6 @@ def warn_of_risks(plan: Plan, config: PretrainedConfig, has_chat_template: bool)
         log.warning("The run ends before --warmup_steps, so the rate never reaches --lr.")
     if settings.batching_strategy == "packing" and steps < _FEW_UPDATES and not settings.max_train_step:
         log.warning("Packing leaves this little data few updates. For more, use --batching_strategy padding.")
-    if settings.weights_dtype == "bf16" and not settings.use_peft:
-        log.warning("With bf16 weights, small updates round away. Keep them in fp32 if memory allows.")
 
 
 def _warn_of_formats(plan: Plan, has_chat_template: bool) -> None:

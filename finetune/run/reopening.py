@@ -153,7 +153,9 @@ def _models(
         values = values | {"tokenizer_name": flags.get("tokenizer_name", str(home))}
     if adapter_base := _adapter_base(origin.path):
         values = {"model_name": adapter_base} | values | {"use_peft": True, "from_peft_checkpoint": str(origin.path)}
-    shared = ("model_name", "tokenizer_name", "fsdp_config.dcp_path")
+    shared: tuple[str, ...] = ("model_name", "tokenizer_name", "fsdp_config.dcp_path")
+    if values.get("quantization"):  # as before the first step: under a new adapter, which changes nothing
+        shared += ("use_peft", *(name for name in values if name.startswith("quantization")))
     base = plain | {name: values[name] for name in shared if name in values} if "model_name" in values else None
     return values if origin.is_checkpoint or adapter_base else plain | {"model_name": str(origin.path)}, base
 

@@ -20,8 +20,10 @@ from finetune.model.hub import quiet_transformers
 from finetune.run.inputs import Inputs
 from finetune.tracking.dashboards import dashboards
 from finetune.tracking.folder import TRACE_FOLDER, RunFolder
+from finetune.tracking.notebook import Results
 from finetune.tracking.progress import ProgressDisplay
 from finetune.tracking.records import History, Tracker, tokens_per_second
+from finetune.tracking.report.page import write_report
 from finetune.training.allocator import memory_retained
 from finetune.training.flops import FlopMeter
 from finetune.training.loop import Loop, Meter, Selection
@@ -80,7 +82,7 @@ class Run:
             self._run_steps(steps, trackers, flop_meters, lambda: bool(signals))
             started = time.perf_counter()
             final_step = self._settle_final_model()
-            return {
+            results = {
                 **history.epoch_averages(),
                 "avg_checkpoint_time": fmean([*self._loop.checkpoints.seconds_stalled, time.perf_counter() - started]),
                 "steps": history.steps_done,
@@ -91,6 +93,7 @@ class Run:
                 "output_dir": str(self._folder.path),
                 **self._final_evaluation(final_step),
             }
+            return Results(results)
 
     def evaluate(self) -> dict[str, float]:
         """The keys of eval_metrics.json, for the model as it is now."""
@@ -113,7 +116,15 @@ class Run:
             shown = dashboards(self._settings, self._folder, self._description, self._history)
             # The other ranks wait here, where a login to wandb may take its time.
             self._world.on_main(lambda: trackers.extend([self._folder, *stack.enter_context(shown)]))
+            if self._world.is_main:
+                stack.callback(self._write_report)  # also of a run that is stopped or fails
             yield trackers
+
+    def _write_report(self) -> None:
+        try:
+            write_report([self._folder.path])
+        except InputError as error:
+            log.warning(f"No report is written. {error}")
 
     def _run_steps(
         self, steps: range, trackers: Sequence[Tracker], meters: Sequence[Meter], stop_requested: Callable[[], bool]
@@ -157,6 +168,8 @@ class Run:
         after = self._evaluator.metrics(self._history.eval_losses[step], answers)
         self._world.on_main(lambda: self._folder.write_json("eval_metrics.json", after))
         comparison = self._evaluator.comparison(self._history, answers)
+        if answers:
+            self._world.on_main(lambda: self._folder.write_lines("predictions.jsonl", comparison["answers"]))
         if after["eval_loss"] > comparison["before"].get("eval_loss", after["eval_loss"]):
             log.warning("The evaluation loss is higher than before training. Try a lower --lr or fewer --num_epochs.")
         return after | comparison

@@ -7,7 +7,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
@@ -34,6 +34,7 @@ _RUN_FILES = (
     "run.json",
     "metrics.jsonl",
     "eval_metrics.json",
+    "predictions.jsonl",
     "config.json",
     "generation_config.json",
     "model.safetensors",
@@ -178,6 +179,10 @@ class RunFolder:
         with self._writing():
             write_durably(self.path / name, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
+    def write_lines(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        with self._writing():
+            write_durably(self.path / name, "".join(json.dumps(row) + "\n" for row in rows))
+
     def _attempt(self) -> str | None:
         return self._stored("attempt")
 
@@ -190,7 +195,8 @@ class RunFolder:
         return self._attempt(), list(checkpoints_in(self.path))
 
     def _retire_results(self) -> None:
-        (self.path / "eval_metrics.json").unlink(missing_ok=True)
+        for name in ("eval_metrics.json", "predictions.jsonl"):
+            (self.path / name).unlink(missing_ok=True)
         if any((self.path / name).exists() for name in _MODEL_FILES):
             log.info(f"The model at the top of {self.path} stays the earlier one until this run saves its own.")
 

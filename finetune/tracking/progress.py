@@ -1,4 +1,4 @@
-"""Training's progress: a bar on a terminal, plain log lines elsewhere."""
+"""Training's progress: a bar on a terminal or in a notebook, plain log lines elsewhere."""
 
 import logging
 from collections import deque
@@ -10,6 +10,7 @@ from statistics import fmean
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from finetune.tracking.console import is_first_process, stderr
+from finetune.tracking.notebook import InlineBar
 from finetune.tracking.records import EvalRecord, Record, StepRecord, mean_loss, perplexity, tokens_per_second
 
 log = logging.getLogger(__name__)
@@ -27,10 +28,11 @@ class ProgressDisplay:
             BarColumn(),
             TextColumn("{task.description}"),
             console=stderr,
-            disable=not (is_first_process() and (stderr.is_interactive or stderr.is_jupyter)),
+            disable=not (is_first_process() and stderr.is_interactive and not stderr.is_jupyter),
             refresh_per_second=2,
             redirect_stdout=False,
         )
+        self._inline = InlineBar(total_steps) if is_first_process() and stderr.is_jupyter else None
         self._task = self._bar.add_task("", total=total_steps, completed=steps_done)
 
     @contextmanager
@@ -50,7 +52,9 @@ class ProgressDisplay:
         status = self._status(record)
         self._bar.update(self._task, completed=record.step, description=status)
         due = record.step % self._logging_steps == 0 or record.step in (self._first_step, self._total_steps)
-        if self._bar.disable and due:
+        if self._inline:
+            self._inline.update(record.step, status)
+        elif self._bar.disable and due:
             log.info(f"step {record.step}/{self._total_steps}  {status}")
 
     def _status(self, last: StepRecord) -> str:

@@ -4,8 +4,10 @@ bitsandbytes' own layers are not used. On some CPUs its 4-bit layer repacks the 
 which gradients are wrong; its 8-bit layer rounds activations by the batch; and FSDP can shard the scales of neither.
 """
 
+import importlib
 import itertools
 import logging
+import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,19 +24,26 @@ _SCALE_BLOCK = 256  # scales that share one, with double quantisation
 _PIECE = _BLOCK * 2**14
 _ALIGNMENT = 256  # each part starts where a kernel may expect a tensor of its own to
 
-# Once imported, by peft too, it advises installing a kernel that only its own layer would use.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+def import_bitsandbytes() -> Any:
+    """On some CPUs its import fetches and runs a kernel from the Hub, unasked, which only its own layer would use."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    fetcher, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": fetcher} if fetcher else {})
 
 
 def kernels() -> Any:
     try:
-        from bitsandbytes import functional as found
+        return import_bitsandbytes().functional
     except ImportError as error:
         raise InputError(
             f"--quantization needs bitsandbytes ({first_line(error)}). "
             "Install it with: pip install 'finetune-llama[quantization]'"
         ) from error
-    return found
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import finetune
+from finetune.cli import run_command
 from finetune.tracking.records import EvalRecord, History
 from finetune.tracking.summary import summary_text
 from finetune.training.loop import Selection
@@ -87,6 +88,19 @@ def test_the_best_model_is_the_one_saved_scored_and_left_in_memory(settings, met
     written = json.loads(Path("out/eval_metrics.json").read_text())
     assert written == run.evaluate() == {key: results[key] for key in written} == {key: short[key] for key in written}
     assert json.loads(Path("out/run.json").read_text())["final_model"] == {"step": best, "saved": True}
+
+
+@pytest.mark.parametrize("choice", [BEST, BEST | {"save_model": False}, {"early_stopping_patience": 1}], ids=str)
+def test_an_export_of_the_folder_is_of_the_final_model(settings, choice, capsys):
+    results = finetune.main(**settings | choice)
+    capsys.readouterr()
+    assert run_command(["export", "--checkpoint", "out", "--output_dir", "exported"]) == 0
+    assert "warning" not in capsys.readouterr().err
+    oracle = Oracle(settings, finetune.prepare(**settings | {"output_dir": None}))
+    oracle.model = AutoModelForCausalLM.from_pretrained("exported")
+    assert oracle.eval_loss() == pytest.approx(results["eval_loss"], abs=1e-4)
+    card = Path("exported/README.md").read_text()
+    assert f"steps: {results['final_step']}\n" in card and f"loss: {round(results['eval_loss'], 4)}\n" in card
 
 
 def test_a_resume_at_any_step_gives_the_same_choice(settings):

@@ -80,6 +80,8 @@ def test_generation_sees_the_image_and_the_export_loads(vision_settings, family)
         with torch.no_grad():
             assert torch.allclose(model(**inputs).logits, run.model(**inputs).logits, atol=1e-4)
     assert run.generate({"prompt": "What?", "image": folder / "0.png"}) == results["answers"][0]["after"]
+    assert "rope_theta" in json.loads(Path("merged/config.json").read_text())["text_config"]  # for transformers 4
+    assert "TokenizersBackend" not in Path("merged/tokenizer_config.json").read_text()
     assert AutoProcessor.from_pretrained("out").chat_template == processor.chat_template
     assert run_command(["export", "--checkpoint", "out", "--output_dir", "small", "--format", "gguf"]) == 2
 
