@@ -43,6 +43,9 @@ def bring_best_along(resumed: Path, folder: Path, history: History) -> None:
 def return_to_best(folder: Path, history: History, state: TrainingState, world: World) -> int:
     """Give the model the weights of the best step that still has them, and return that step."""
     ranked = history.steps_by_eval_loss
+    if not ranked:  # a lone row leaves none to hold out
+        log.warning("Nothing was evaluated, so --final_model best takes the last step.")
+        return history.steps_done
     for step in ranked[: ranked.index(history.steps_done)]:
         path = checkpoint_path(folder, step)
         if not world.on_main(path.exists):

@@ -139,6 +139,12 @@ def test_another_runs_checkpoint_of_the_same_name_is_not_taken_for_the_best(sett
     assert results["final_step"] == best + 1 and "has no checkpoint" in capsys.readouterr().err
 
 
+def test_with_no_row_to_hold_out_the_last_step_is_saved(settings, capsys):
+    results = finetune.main(**settings | BEST | {"dataset": demo_rows("train")[:1], "eval_dataset": None})
+    assert results["final_step"] == results["steps"] and weights_file("out")
+    assert "--final_model best takes the last step" in capsys.readouterr().err
+
+
 def test_a_run_resumed_between_evaluations_does_not_end_before_the_next():
     history = History([EvalRecord(2, 1.0), EvalRecord(4, 2.0)], steps_done=5)
     assert not Selection(patience=1, keeps_best=False).ends_run(history)
