@@ -57,7 +57,7 @@ class _Counter(TorchDispatchMode):
             return NotImplemented  # a DTensor comes back as this rank's part
         result = func(*args, **kwargs or {})
         operator = func.overloadpacket
-        if formula := flop_registry.get(operator) or _CPU_FORMULAS.get(str(operator)):
+        if formula := flop_registry.get(operator) or _MISSING_FORMULAS.get(str(operator)):
             self.flops += formula(*args, **kwargs or {}, out_val=result)
         return result
 
@@ -70,7 +70,8 @@ def _attention_backward(_: torch.Tensor, query: torch.Tensor, key: torch.Tensor,
     return 5 * 2 * query.numel() * key.shape[-2]
 
 
-_CPU_FORMULAS: dict[str, Callable[..., int]] = {
+_MISSING_FORMULAS: dict[str, Callable[..., int]] = {
+    "aten.addmm_": flop_registry[torch.ops.aten.addmm],  # how the fast path adds an adapter's output
     "aten._scaled_dot_product_flash_attention_for_cpu": _attention,
     "aten._scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
 }

@@ -4,11 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 import finetune
 from finetune.errors import InputError
+from finetune.parallel.world import World
+from finetune.tracking.records import StepRecord
 from finetune.tracking.summary import summary_text
+from finetune.training.flops import FlopMeter
 from tests.support.oracle import encode_file
 from tests.support.ranks import Job
 from tests.support.runs import metrics, record_of, stop_at, train_each, weights_file
@@ -51,6 +55,15 @@ def test_the_count_is_the_arithmetics_and_the_speed_that_of_the_later_steps(sett
     speed = sum(step["tokens"] for step in later) / sum(step["seconds"] for step in later)
     assert results["model_tflops"] == pytest.approx(results["flops_per_token"] * speed / 1e12)
     assert "TFLOP/s" in summary_text(results)
+
+
+def test_a_product_that_is_added_in_place_is_counted():
+    output, left, right = torch.zeros(2, 5), torch.ones(2, 3), torch.ones(3, 5)
+    meter = FlopMeter(range(1, 2), 0, World(0, 1, torch.device("cpu")))
+    with meter.measuring(1):
+        output.addmm_(left, right)
+    step = StepRecord(1, 1, 0.0, 0.0, 0.0, tokens=1, target_tokens=1, seconds=1.0)
+    assert meter.results([step])["flops_per_token"] == 2 * 2 * 3 * 5
 
 
 def test_measuring_leaves_the_result_as_it_is(settings):
