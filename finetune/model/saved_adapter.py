@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 # Other starts, such as PiSSA, also change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_UNSUPPORTED = ("lora_bias", "layer_replication", "target_parameters", "alora_invocation_tokens", "use_qalora")
+_UNSUPPORTED = (
+    *("lora_bias", "layer_replication", "target_parameters", "alora_invocation_tokens", "use_qalora"),
+    *("arrow_config", "kasa_config", "monteclora_config", "use_bdlora", "velora_config"),
+)
 
 
 def saved_config(settings: Settings) -> PeftConfig:

@@ -77,8 +77,11 @@ def test_an_adapter_that_does_not_fit_is_refused(settings, foreign, tiny_model):
     file, config = Path("foreign/adapter_model.safetensors"), Path("foreign/adapter_config.json")
     save_file({name: tensor for name, tensor in load_file(file).items() if "lora_B" not in name}, file)
     refused("lora_B.weight not at all")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": "pissa"}))
+    plain = json.loads(config.read_text())
+    config.write_text(json.dumps(plain | {"init_lora_weights": "pissa"}))
     refused("initialisation pissa")
+    config.write_text(json.dumps(plain | {"kasa_config": {"beta": 1e-4}}))
+    refused("uses kasa_config")
 
 
 @pytest.fixture
