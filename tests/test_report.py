@@ -41,6 +41,12 @@ def test_every_run_writes_a_page_whose_command_repeats_it(hostile_run):
     assert record_of("again") == record_of("out")
 
 
+def test_the_command_does_not_name_the_folder_that_the_run_has_taken(settings):
+    finetune.main(**settings | {"output_dir": None, "dist_checkpoint_root_folder": "root", "max_train_step": 1})
+    command = re.search(r"(?s)<pre>(.*?)</pre>", Path("root/fine-tuned/report.html").read_text())[1]
+    assert "--max_train_step 1" in command and "--dist_checkpoint" not in command
+
+
 def test_unfinished_runs_overlay_with_their_differences(settings):
     stop_at(settings | {"output_dir": "1.10"}, 2)
     finetune.main(**settings | {"lr": 0.005})

@@ -21,7 +21,8 @@ from finetune.tracking.scores_view import SCORES
 FILE_NAME = "report.html"
 
 _MARK = '<meta name="generator" content="finetune">'
-_NOT_REPEATED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "deepspeed")
+_NAME_THE_FOLDER = ("output_dir", "dist_checkpoint_root_folder", "dist_checkpoint_folder")
+_NOT_REPEATED = (*_NAME_THE_FOLDER, "overwrite_output_dir", "resume_from_checkpoint", "deepspeed")
 _CURVES: dict[str, Callable[[dict[str, Any]], float | None]] = {
     "Training loss": lambda step: step["loss"],
     "Learning rate": lambda step: step["learning_rate"],
