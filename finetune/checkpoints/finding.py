@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.checkpoints.manifest import DamagedCheckpoint, Manifest
+from finetune.config.sources import expanded
 from finetune.errors import InputError
 from finetune.parallel.world import World
 from finetune.tracking.folder import checkpoints_in, is_checkpoint
@@ -22,7 +23,7 @@ def find_checkpoint(request: str | None, output_dir: Path, world: World) -> Chec
     """`request` is a checkpoint, a run's folder or `auto`. A folder gives its newest complete checkpoint."""
     if request is None:
         return None
-    place = output_dir if request == "auto" else Path(request).expanduser()
+    place = output_dir if request == "auto" else expanded(request)
     if request != "auto" and is_checkpoint(place):
         try:
             return verified(place, world)

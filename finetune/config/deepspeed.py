@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
+from finetune.config.sources import expanded
 from finetune.errors import InputError, first_line
 
 _RENAMED = {
@@ -77,7 +77,7 @@ def deepspeed_settings(file: str, processes: int) -> dict[str, Any]:
 
 def _read(file: str) -> dict[str, Any]:
     try:
-        config = json.loads(Path(file).expanduser().read_bytes())
+        config = json.loads(expanded(file).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read --deepspeed {file}: {first_line(error)}. Give a DeepSpeed JSON file.") from error
     if not isinstance(config, dict):

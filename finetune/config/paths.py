@@ -20,7 +20,7 @@ def check_paths(settings: Settings) -> None:
     for flag, name in {"model_name": settings.model_name, "tokenizer_name": settings.tokenizer_name}.items():
         if name is None:
             continue
-        path = Path(name).expanduser()
+        path = expanded(name)
         cannot_be_hub_id = name.startswith((".", "/", "~")) or name.count("/") > 1 or path.is_file()
         if cannot_be_hub_id and not path.is_dir():
             raise InputError(
@@ -31,10 +31,10 @@ def check_paths(settings: Settings) -> None:
         "resume_from_checkpoint": resumed,
         "fsdp_config.dcp_path": settings.fsdp_config.dcp_path,
     }.items():
-        if name is not None and not Path(name).expanduser().is_dir():
+        if name is not None and not expanded(name).is_dir():
             raise InputError(f"--{flag} {name} is not a folder.{_nearest(name)} Give a checkpoint's folder.")
     if settings.use_profiler and settings.profiler_dir:
-        check_writable(Path(settings.profiler_dir).expanduser(), "profiler_dir")
+        check_writable(expanded(settings.profiler_dir), "profiler_dir")
     if settings.use_tensorboard and not find_spec("tensorboard"):
         raise InputError(
             "--use_tensorboard needs TensorBoard. Install it with: pip install 'finetune-llama[tensorboard]'"

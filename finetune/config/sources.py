@@ -57,7 +57,7 @@ def name_of(source: Any) -> str:
     return source if isinstance(source, str) else f"<{type(source).__name__}>"
 
 
-def expanded(name: str) -> Path:
+def expanded(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111  pathlib's raises on an unknown user
 
 

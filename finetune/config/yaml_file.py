@@ -1,11 +1,11 @@
 """Reading a YAML file of settings."""
 
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from finetune.config.bundled import bundled_configs
+from finetune.config.sources import expanded
 from finetune.errors import InputError, first_line
 
 
@@ -23,7 +23,7 @@ class _TextLoader(yaml.BaseLoader):
 
 def read_config(file_or_name: str) -> dict[str, Any]:
     """The settings in a file, or in the bundled config of that name."""
-    path = Path(file_or_name).expanduser()
+    path = expanded(file_or_name)
     if not path.is_file():
         bundled = bundled_configs()
         if file_or_name.removesuffix(".yaml") not in bundled:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from finetune.config.export_settings import ExportSettings
+from finetune.config.sources import expanded
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.export.staging import flush_files, move_files, staging_in
 from finetune.tracking.console import is_first_process, start_logging
@@ -14,10 +15,10 @@ from finetune.weights.rule_syntax import parse_rules
 def export_run(settings: ExportSettings) -> Path:
     """Write the export, and return its folder. Under a launcher, the first process does all the work."""
     start_logging()
-    output = Path(settings.output_dir).expanduser()
+    output = expanded(settings.output_dir)
     if not is_first_process():
         return output
-    if not Path(settings.checkpoint).expanduser().is_dir():
+    if not expanded(settings.checkpoint).is_dir():
         raise InputError(
             f"--checkpoint {settings.checkpoint} is not a folder. Give a run's folder, or one of its checkpoints."
         )

@@ -11,7 +11,7 @@ import torch
 
 from finetune.checkpoints.finding import find_checkpoint
 from finetune.checkpoints.manifest import MANIFEST, TRAINER_STATE
-from finetune.config.sources import RECIPES, exists
+from finetune.config.sources import RECIPES, exists, expanded
 from finetune.data.prompt_format import FILE_NAME, PromptFormat
 from finetune.errors import InputError, first_line
 from finetune.parallel.world import World
@@ -45,7 +45,7 @@ class Origin:
 
 def find_origin(request: str) -> Origin:
     """A run's folder gives its final model, or its newest complete checkpoint if that is further on."""
-    path = Path(request).expanduser()
+    path = expanded(request)
     if is_checkpoint(path):
         return _checkpoint(path)
     markers = [path / name for name in ("adapter_config.json", "config.json") if (path / name).is_file()]

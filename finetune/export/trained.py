@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from finetune.config.export_settings import ExportSettings
 from finetune.config.schema import Settings
-from finetune.config.sources import listed
+from finetune.config.sources import expanded, listed
 from finetune.errors import InputError
 from finetune.export.origin import Origin
 from finetune.export.pretrained import adapter_names
@@ -259,7 +259,7 @@ def _base_settings(origin: Origin, adapter: PeftConfig | None, settings: ExportS
 def _base_tensors(base: Settings, dtype: torch.dtype | None) -> Plan:
     if not base.fsdp_config.dcp_path:
         return in_files(model_files(base), dtype)
-    stored = in_checkpoint(Path(base.fsdp_config.dcp_path).expanduser(), dtype)
+    stored = in_checkpoint(expanded(base.fsdp_config.dcp_path), dtype)
     prefix = "model." if any(key.startswith("model.model.") for key in stored) else ""
     return {key.removeprefix(prefix): lazy for key, lazy in stored.items() if key.startswith(prefix)}
 

@@ -19,6 +19,7 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from finetune.config.schema import Settings
+from finetune.config.sources import expanded
 from finetune.data.prompt_format import FILE_NAME as PROMPT_FORMAT_FILE
 from finetune.errors import InputError
 from finetune.model.architectures import auto_class, embedding_rows, sees_images, vocabulary_size
@@ -128,7 +129,7 @@ def model_files(settings: Settings) -> list[Path]:
 def model_fingerprint(settings: Settings) -> str:
     """Changes with the starting weights or the config, and not with where they are stored."""
     dcp_path, name = settings.fsdp_config.dcp_path, model_location(settings)
-    files = sorted(Path(dcp_path).expanduser().glob("*.distcp")) if dcp_path else model_files(settings)
+    files = sorted(expanded(dcp_path).glob("*.distcp")) if dcp_path else model_files(settings)
     with loading("weights", name):
         return sampled_digest([Path(str(cached_file(name, "config.json"))), *files])
 
@@ -171,5 +172,5 @@ def model_location(settings: Settings) -> str:
 
 def _location(name: str) -> str:
     """A Hub id as it is, and a folder by a path that an adapter's config can name from anywhere."""
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     return str(folder.absolute()) if folder.is_dir() else name

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
@@ -10,6 +9,7 @@ from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from finetune.config.schema import Settings
+from finetune.config.sources import expanded
 from finetune.errors import InputError
 from finetune.model.architectures import auto_class, saved_names
 from finetune.model.hub import loading
@@ -32,7 +32,7 @@ def empty_model(settings: Settings, config: PretrainedConfig, dtype: torch.dtype
 
 def open_weights(settings: Settings) -> WeightSource:
     if settings.fsdp_config.dcp_path:
-        return DcpSource(Path(settings.fsdp_config.dcp_path).expanduser())
+        return DcpSource(expanded(settings.fsdp_config.dcp_path))
     files = model_files(settings)
     if files[0].suffix != ".safetensors":
         raise InputError(

@@ -8,6 +8,7 @@ from torch import nn
 from transformers.utils.hub import cached_file
 
 from finetune.config.schema import Settings
+from finetune.config.sources import expanded
 from finetune.errors import InputError
 from finetune.model.hub import loading
 from finetune.weights.lazy import Plan
@@ -26,7 +27,7 @@ _UNSUPPORTED = (
 
 def saved_config(settings: Settings) -> PeftConfig:
     name = _location(settings)
-    if not Path(name, "adapter_config.json").is_file() and (Path(name).exists() or name.startswith((".", "/"))):
+    if not Path(name, "adapter_config.json").is_file() and (Path(name).exists() or name.startswith((".", "/", "~"))):
         raise InputError(
             f"--from_peft_checkpoint {name} holds no adapter_config.json. Give the folder of a saved adapter. "
             "For a checkpoint, use --resume_from_checkpoint, or export it with --format adapter."
@@ -85,4 +86,4 @@ def _unsupported(adapter: PeftConfig) -> str | None:
 
 def _location(settings: Settings) -> str:
     name = str(settings.from_peft_checkpoint)
-    return str(Path(name).expanduser()) if name.startswith("~") else name
+    return str(expanded(name)) if name.startswith("~") else name

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from finetune.config.paths import check_writable
 from finetune.config.schema import Settings
+from finetune.config.sources import expanded
 from finetune.errors import InputError, TrainingError
 from finetune.tracking.durable import remove_folder, write_durably
 from finetune.tracking.records import History, Record
@@ -89,7 +90,7 @@ class RunFolder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         resumed = _resumed_folder(settings)
-        self.path = Path(settings.run_folder).expanduser() if settings.run_folder else resumed or _new_path(settings)
+        self.path = expanded(settings.run_folder) if settings.run_folder else resumed or _new_path(settings)
         # Whether what the folder holds is this run's own past.
         self.continues = resumed is not None and resumed.resolve() == self.path.resolve()
         self.run_id = ""  # set when the folder is claimed, and the same for all attempts of a run
@@ -107,7 +108,7 @@ class RunFolder:
         }
         replaced = {path.resolve() for path in (self.path, *taken) if path.exists()}
         for flag, name in inputs.items():
-            if name and Path(name).expanduser().resolve() in replaced:
+            if name and expanded(name).resolve() in replaced:
                 raise InputError(f"--output_dir holds the files of --{flag}, which would be lost. Choose another.")
         if taken and not (self.continues or settings.overwrite_output_dir):
             resume = "add --resume_from_checkpoint auto to continue it, " * (not settings.resume_from_checkpoint)
@@ -233,15 +234,15 @@ def _resumed_folder(settings: Settings) -> Path | None:
     request = settings.run_folder if settings.resume_from_checkpoint == "auto" else settings.resume_from_checkpoint
     if request is None:
         return None
-    path = Path(request).expanduser()
+    path = expanded(request)
     if settings.resume_from_checkpoint == "auto" or not is_checkpoint(path):
         return path
     # A checkpoint that was copied out of its run lies in a folder that is not ours to write.
     run = path.parent if path.name else path.absolute().parent
-    is_output_dir = settings.run_folder and run.resolve() == Path(settings.run_folder).expanduser().resolve()
+    is_output_dir = settings.run_folder and run.resolve() == expanded(settings.run_folder).resolve()
     return run if is_output_dir or (run / "run.json").exists() else None
 
 
 def _new_path(settings: Settings) -> Path:
-    model = Path(settings.model_name).expanduser().resolve().name
+    model = expanded(settings.model_name).resolve().name
     return Path("runs", f"{model}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from finetune.config.sources import expanded
 from finetune.data.reading.decoding import TextFile
 from finetune.errors import InputError, first_line
 
@@ -53,7 +54,7 @@ class Rule:
 def parse_rules(rules: Iterable[str] | str | PathLike[str] | None) -> list[Rule]:
     """From a list of rules, a text with one rule a line, or the path of such a text."""
     if isinstance(rules, PathLike):
-        path = Path(rules).expanduser()
+        path = expanded(rules)
         if found := _parse_lines(_read(path), f"{path}, line"):
             return found
         raise InputError(f"{path} holds no rule. Write one rule a line, such as `a -> b`.")

@@ -35,7 +35,7 @@ def write_report(folders: Sequence[str | Path], output: str | None = None) -> Pa
     if not folders:
         raise InputError("Say which runs to report on, as in: finetune report runs/first runs/second")
     page = report_html(folders)
-    path = expanded(output) if output else (expanded(str(folders[0])) if len(folders) == 1 else Path()) / FILE_NAME
+    path = expanded(output) if output else (expanded(folders[0]) if len(folders) == 1 else Path()) / FILE_NAME
     try:
         if path.exists() and _MARK.encode() not in path.read_bytes()[:1000]:
             raise InputError(f"{path} exists, and is not a report of finetune's. Choose another --output.")
@@ -46,7 +46,7 @@ def write_report(folders: Sequence[str | Path], output: str | None = None) -> Pa
 
 
 def report_html(folders: Sequence[str | Path], curves_only: bool = False) -> str:
-    runs = [read_run(expanded(str(folder)), str(folder)) for folder in folders]
+    runs = [read_run(expanded(folder), str(folder)) for folder in folders]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
