@@ -44,13 +44,17 @@ class PromptFormat(BaseModel):
         """Make the two prompt and stop as in training, now and once they are saved."""
         if self.chat_template is not None:
             tokenizer.chat_template = self.chat_template
-        own = generation.eos_token_id
-        stops = [] if own is None else [own] if isinstance(own, int) else list(own)
+        stops = token_ids(generation.eos_token_id)
         if not set(self.stop_tokens) <= set(stops):
             generation.eos_token_id = list(dict.fromkeys([*stops, *self.stop_tokens]))
 
     def save(self, folder: Path) -> None:
         (folder / FILE_NAME).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def token_ids(value: int | list[int] | None) -> list[int]:
+    """A config's `eos_token_id` or `bos_token_id` may be one token, several or none."""
+    return [] if value is None else [value] if isinstance(value, int) else list(value)
 
 
 def as_chat_template(prompts: tuple[Prompt, ...], has_bos: bool) -> str:

@@ -34,13 +34,13 @@ class Evaluator:
 
     def answers(self) -> list[str]:
         """The model's answers to the first `generation_samples` rows."""
-        asked = range(len(self._questions()))
+        asked = range(len(self._prompts_and_references()))
         questions = [question_of(self.loader.dataset, index, self.loader.media(index)) for index in asked]
         return self.generator.answers(questions, self.settings.max_new_tokens)
 
     def metrics(self, loss: float, answers: list[str]) -> dict[str, float]:
         """The content of eval_metrics.json."""
-        references = [self.generator.text(reference) for _, reference in self._questions()]
+        references = [self.generator.text(reference) for _, reference in self._prompts_and_references()]
         return summary(loss, answer_scores(answers, references))
 
     def comparison(self, history: History, answers: list[str]) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class Evaluator:
         text = self.generator.text
         rows = [
             {"prompt": text(prompt), "reference": text(reference), "after": answer}
-            for (prompt, reference), answer in zip(self._questions(), answers, strict=True)
+            for (prompt, reference), answer in zip(self._prompts_and_references(), answers, strict=True)
         ]
         before = history.answers_before[: len(rows)] if len(history.answers_before) >= len(rows) else []
         for row, answer in zip(rows, before, strict=False):
@@ -58,7 +58,7 @@ class Evaluator:
             "answers": rows,
         }
 
-    def _questions(self) -> list[tuple[list[int], list[int]]]:
+    def _prompts_and_references(self) -> list[tuple[list[int], list[int]]]:
         samples = self.loader.dataset
         return [samples.prompt_and_answer(i) for i in range(min(self.settings.generation_samples, len(samples)))]
 

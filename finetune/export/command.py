@@ -1,9 +1,9 @@
 """`finetune export`. Whatever can be checked without torch is checked before torch is imported."""
 
-import os
 from pathlib import Path
 
 from finetune.config.export_settings import ExportSettings
+from finetune.config.paths import check_writable
 from finetune.config.sources import expanded
 from finetune.errors import InputError, TrainingError, first_line
 from finetune.export.staging import flush_files, move_files, staging_in
@@ -48,9 +48,6 @@ def export_run(settings: ExportSettings) -> Path:
 
 
 def _check_output(output: Path, ignoring: Path | None = None) -> None:
-    existing = next(path for path in (output, *output.absolute().parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        problem = "is not writable" if existing.is_dir() else "is not a folder"
-        raise InputError(f"Cannot write to {output}: {existing} {problem}. Choose another --output_dir.")
-    if existing == output and (taken := sorted(path.name for path in output.iterdir() if path != ignoring)):
+    check_writable(output, "output_dir")
+    if output.is_dir() and (taken := sorted(path.name for path in output.iterdir() if path != ignoring)):
         raise InputError(f"{output} is not empty ({taken[0]}). Choose another --output_dir, or empty that one.")

@@ -18,8 +18,9 @@ from finetune.export.pretrained import (
     write_model,
     write_tokenizer,
 )
-from finetune.export.trained import DTYPES, Trained, open_trained
+from finetune.export.trained import Trained, open_trained
 from finetune.model.hub import quiet_transformers
+from finetune.model.precision import DTYPES
 from finetune.weights.lazy import stream
 from finetune.weights.rule_syntax import Rule
 from finetune.weights.rules import apply_rules

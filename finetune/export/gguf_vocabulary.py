@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from finetune.data.prompt_format import token_ids
 from finetune.errors import InputError
 from finetune.export.conversation import starts_with_bos
 
@@ -45,9 +46,8 @@ class Vocabulary:
         self._tokenizer, self._rows, self._bpe = tokenizer, rows, description["model"]
         self._steps = [*_flat(description["normalizer"]), *_flat(description["pre_tokenizer"])]
         self._splitting = self._recognised()
-        own = generation.eos_token_id
-        stops = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        self.stop_tokens = [token for token in dict.fromkeys(stops) if token is not None and token < len(tokenizer)]
+        stops = token_ids(tokenizer.eos_token_id) + token_ids(generation.eos_token_id)
+        self.stop_tokens = [token for token in dict.fromkeys(stops) if token < len(tokenizer)]
 
     def _recognised(self) -> str | None:
         """The name of a byte-level splitting, or None for SentencePiece."""

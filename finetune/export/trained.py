@@ -33,6 +33,7 @@ from finetune.model.loading import (
     model_location,
 )
 from finetune.model.meta_loading import empty_model
+from finetune.model.precision import DTYPES
 from finetune.model.processor import load_processor
 from finetune.model.quantising import packings
 from finetune.model.saved_adapter import saved_tensors
@@ -41,11 +42,11 @@ from finetune.weights.lazy import Lazy, Plan
 from finetune.weights.merging import changes_of, merged, plain_name
 from finetune.weights.names import named_tensors, stored_adapter_name, without_wrappers
 from finetune.weights.quantised import Packing, kernels
+from finetune.weights.sources import state_dict_prefix
 from finetune.weights.stored import in_checkpoint, in_files
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The run's settings that say which model was trained.
 _OF_AN_ADAPTER = ("use_peft", "quantization", "quantization_config")
 _OF_A_CHECKPOINT = (
@@ -260,7 +261,7 @@ def _base_tensors(base: Settings, dtype: torch.dtype | None) -> Plan:
     if not base.fsdp_config.dcp_path:
         return in_files(model_files(base), dtype)
     stored = in_checkpoint(expanded(base.fsdp_config.dcp_path), dtype)
-    prefix = "model." if any(key.startswith("model.model.") for key in stored) else ""
+    prefix = state_dict_prefix(stored)
     return {key.removeprefix(prefix): lazy for key, lazy in stored.items() if key.startswith(prefix)}
 
 

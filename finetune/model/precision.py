@@ -7,8 +7,8 @@ import torch
 from finetune.config.schema import Settings
 from finetune.errors import InputError
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Precision:
 
 
 def choose_precision(settings: Settings, device: torch.device) -> Precision:
-    requested, stored = settings.requested_precision, _DTYPES.get(settings.weights_dtype)
+    requested, stored = settings.requested_precision, DTYPES.get(settings.weights_dtype)
     if settings.quantised_compute != "auto":
         requested = settings.quantised_compute
-    if requested in _DTYPES:
-        compute = _DTYPES[requested]
+    if requested in DTYPES:
+        compute = DTYPES[requested]
     elif stored in (torch.bfloat16, torch.float16):
         compute = stored
     else:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
 from finetune.config.schema import Settings
-from finetune.data.prompt_format import PromptFormat
+from finetune.data.prompt_format import PromptFormat, token_ids
 from finetune.model.architectures import embedding_rows, vocabulary_size
 from finetune.model.hub import loading
 from finetune.model.loading import model_files, model_location
@@ -32,10 +32,10 @@ def untrained_chat_tokens(
     if not (used and settings.use_peft):
         return set()
     text_config = config.get_text_config()
-    stops = _listed(text_config.eos_token_id)
+    stops = set(token_ids(text_config.eos_token_id))
     with suppress(OSError):
-        stops |= _listed(GenerationConfig.from_pretrained(model_location(settings)).eos_token_id)
-    own = stops | _listed(text_config.bos_token_id)
+        stops.update(token_ids(GenerationConfig.from_pretrained(model_location(settings)).eos_token_id))
+    own = stops.union(token_ids(text_config.bos_token_id))
     # An instruct model stops at the template's end token. Its rows may have moved little, and work all the same.
     likeness = _SAME if set(prompt_format.stop_tokens) <= stops else _ALIKE
     untrained = {token for token in used if token >= embedding_rows(config)}
@@ -48,10 +48,6 @@ def untrained_chat_tokens(
                 if has_twin or rows[index].norm() < _VANISHED * ordinary_norm:
                     untrained.add(token)
     return untrained
-
-
-def _listed(tokens: int | list[int] | None) -> set[int]:
-    return set() if tokens is None else {tokens} if isinstance(tokens, int) else set(tokens)
 
 
 def _rows_of(tokens: list[int], settings: Settings) -> Iterator[tuple[torch.Tensor, float]]:

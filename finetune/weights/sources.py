@@ -44,12 +44,10 @@ class SafetensorsSource:
 
 
 class DcpSource:
-    """Holds a model's state dict, either as it is or under the key `model`."""
-
     def __init__(self, folder: Path) -> None:
         self._reader = DcpReader(folder)
         keys = self._reader.tensors
-        self._prefix = "model." if any(key.startswith("model.model.") for key in keys) else ""
+        self._prefix = state_dict_prefix(keys)
         self.shapes: Mapping[str, tuple[int, ...]] = {
             key.removeprefix(self._prefix): tuple(entry.size)
             for key, entry in keys.items()
@@ -58,6 +56,11 @@ class DcpSource:
 
     def load_into(self, targets: Mapping[str, torch.Tensor]) -> None:
         self._reader.load_into({self._prefix + name: target.detach() for name, target in targets.items()})
+
+
+def state_dict_prefix(keys: Iterable[str]) -> str:
+    """A DCP folder holds a model's state dict either as it is or under the key `model`."""
+    return "model." if any(key.startswith("model.model.") for key in keys) else ""
 
 
 def local_region(tensor: torch.Tensor) -> tuple[slice, ...]:
