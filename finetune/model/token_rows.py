@@ -31,7 +31,8 @@ def with_token_rows(
     """The adapter that also trains the added and the untrained tokens, in each end that it would leave frozen."""
     held = _held_rows(adapter)
     check_rows_exist(adapter, tokenizer)
-    added = [tokenizer.get_vocab()[token] for token in settings.add_tokens or ()]
+    vocabulary = tokenizer.get_vocab()  # built anew at each call
+    added = [vocabulary[token] for token in settings.add_tokens or ()]
     tokens = sorted({*added, *untrained} - held)
     if not tokens:
         return adapter
