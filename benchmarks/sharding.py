@@ -89,7 +89,7 @@ def measure_saving(folder: Path, rounds: str) -> dict[str, Any]:
         seconds[name].append(time.perf_counter() - started)
 
     def step() -> None:
-        history.record(loop.step(loop.loader, history.steps_done))
+        history.record(loop.step(loop.loader, history.steps_done)())
 
     step()
     for _ in range(int(rounds)):

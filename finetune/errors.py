@@ -17,3 +17,9 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's exception, to quote inside a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator raises a class of its own."""
+    spellings = ("OutOfMemoryError", "can't allocate memory", "out of memory", "std::bad_alloc")
+    return isinstance(error, MemoryError) or any(each in f"{type(error).__name__} {error}" for each in spellings)

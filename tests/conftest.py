@@ -6,7 +6,7 @@ import torch
 from finetune.weights.quantised import import_bitsandbytes
 from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
 
-pytest.register_assert_rewrite("tests.support.oracle", "tests.support.ranks", "tests.support.runs")
+pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("first_step", "oracle", "ranks", "runs")))
 import_bitsandbytes()  # before an oracle's peft does, which would reach for the Hub
 
 

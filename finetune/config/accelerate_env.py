@@ -12,7 +12,7 @@ _WITHOUT_EQUIVALENT = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed. Launch with the type MULTI_GPU, and pass the ZeRO file as --deepspeed",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM. Launch with the type MULTI_GPU or FSDP",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config. Remove it, and use the --fsdp_config flags",
-    "ACCELERATE_DYNAMO_BACKEND": "dynamo_backend. Remove it from the config",
+    "ACCELERATE_DYNAMO_BACKEND": "dynamo_backend. Remove it from the config, and use --compile",
     "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": "fsdp_activation_checkpointing_offload. Remove it from the config",
     "FSDP_IGNORED_MODULES": "fsdp_ignored_modules. Remove it from the config",
 }

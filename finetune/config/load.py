@@ -72,7 +72,7 @@ def notices(settings: Settings) -> Iterator[str]:
         "eval_dataset": (settings.run_validation, "--run_validation"),
         "eval_steps": (settings.run_validation, "--run_validation"),
         "max_eval_step": (settings.run_validation, "--run_validation"),
-        "micro_batch_tokens": (settings.fast_path, "--fast_path"),
+        **dict.fromkeys(("micro_batch_tokens", "compile", "share_prefixes"), (settings.fast_path, "--fast_path")),
         "wandb_config": (settings.use_wandb, "--use_wandb"),
         "flop_counter_start": (settings.flop_counter, "--flop_counter"),
         "profiler_dir": (settings.use_profiler, "--use_profiler"),

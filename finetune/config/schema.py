@@ -1,13 +1,13 @@
 """The one schema behind flags, YAML files, Python keywords, `--help` and the reference page."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from finetune.config.data_settings import RECIPE_GROUPS, BatchingSettings, DataSettings, FormatSettings, RecipeSettings
 from finetune.config.model_settings import MODEL_GROUPS, ModelGroups, ModelSettings
-from finetune.config.section import Section, Text
+from finetune.config.section import Section, Text, split_commas
 from finetune.config.tracking_settings import TrackingSettings, WandbSettings
 
 
@@ -27,10 +27,19 @@ def _enum_member(value: Any) -> Any:
     return str(value).rpartition(".")[2].upper()
 
 
+def _at_least_a_megabyte(size: ByteSize) -> ByteSize:
+    if size < 10**6:
+        raise ValueError("it needs a unit, as in 80GB")
+    return size
+
+
 Switch = Annotated[Literal["auto", "true", "false"], BeforeValidator(_switch_name)]
 Strategy = Annotated[Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"], BeforeValidator(_enum_member)]
 CheckpointType = Annotated[Literal["SHARDED_STATE_DICT", "FULL_STATE_DICT"], BeforeValidator(_enum_member)]
 MixedPrecision = Annotated[Literal["auto", "bf16", "fp16", "no"], BeforeValidator(_precision_name)]
+Bytes = Annotated[ByteSize, AfterValidator(_at_least_a_megabyte)]
+Optimization = Literal["kept_memory", "fused_layers", "last_layer_rows", "fused_loss", "flash_attention"]
+Optimizations = Annotated[tuple[Optimization, ...], BeforeValidator(split_commas)]
 
 
 class OptimisationSettings(Section):
@@ -127,7 +136,17 @@ class ExecutionSettings(Section):
         0, ge=0, description="Tokens that go through the model at once; 0 chooses. Affects memory, not the result"
     )
     activation_checkpointing: Switch = Field(
-        "auto", description="Recompute each layer in the backward pass, to save memory. auto: only with FSDP"
+        "auto", description="Recompute layers in the backward pass. auto: as many as memory demands, and all with FSDP"
+    )
+    device_memory: Bytes | None = Field(
+        None, description="What each process may use, such as 80GB or 24GiB. Without it: what the device has"
+    )
+    compile: Switch = Field("auto", description="Compile the work between matrix products. auto: if the run repays it")
+    share_prefixes: Switch = Field(
+        "auto", description="Compute the tokens that samples start with in common once. auto: if that saves 2%"
+    )
+    disable_optimizations: Optimizations | None = Field(
+        None, description=f"Parts of the fast path to leave out: {', '.join(get_args(Optimization))}"
     )
 
 

@@ -47,10 +47,14 @@ def file_digest(path: Path) -> str:
         return digest(iter(lambda: file.read(2**20), b""))
 
 
+def cache_root(requested: str | None) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or expanded("~/.cache"), "finetune")
+    return (expanded(requested) if requested else usual).absolute()
+
+
 class TokenCache:
     def __init__(self, requested: str | None) -> None:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or expanded("~/.cache"), "finetune")
-        self.folder = (expanded(requested) if requested else usual).absolute() / "tokens"
+        self.folder = cache_root(requested) / "tokens"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()

@@ -11,7 +11,8 @@ from finetune.model.hub import quiet_transformers
 from finetune.model.precision import Precision
 from finetune.model.scorers import Model
 
-_PROMPTS_AT_ONCE = 8
+# Each new token reads all the weights, so many prompts should share that. The tokens bound the memory.
+_PROMPTS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,12 @@ class Generator:
         texts = sorted(
             (i for i, asked in enumerate(questions) if not asked.media), key=lambda i: len(questions[i].tokens)
         )
-        groups = [texts[first : first + _PROMPTS_AT_ONCE] for first in range(0, len(texts), _PROMPTS_AT_ONCE)]
+        groups: list[list[int]] = []
+        for index in texts:
+            room = min(_PROMPTS_AT_ONCE, _TOKENS_AT_ONCE // (len(questions[index].tokens) + max_new_tokens))
+            if not groups or len(groups[-1]) >= room:
+                groups.append([])
+            groups[-1].append(index)
         answers: dict[int, str] = {}
         for indices in groups + [[i] for i, asked in enumerate(questions) if asked.media]:
             answers.update(zip(indices, self._batch([questions[i] for i in indices], max_new_tokens), strict=True))

@@ -62,8 +62,9 @@ def sample_losses(
             indices = range(first, min(first + _SAMPLES_AT_ONCE, len(samples)))
             owned = [(index, piece) for index in indices for piece in _pieces(samples, index, media(index), longest)]
             owner = {id(piece): index for index, piece in owned}
-            for group in cut_by_budget((piece for _, piece in owned), scorer.token_budget):
-                of_tokens = scorer.losses(MicroBatch.of(group, device)).cpu().double()
+            for group in cut_by_budget((piece for _, piece in owned), scorer.token_budget, 1, scorer.least_saving):
+                batch = MicroBatch.of(group, device, least_saving=scorer.least_saving)
+                of_tokens = scorer.losses(batch).cpu().double()
                 counts = [int((piece.shift_labels != NO_LOSS).sum()) for piece in group]
                 for piece, own in zip(group, of_tokens.split(counts), strict=True):
                     losses[owner[id(piece)]] += float(own.sum())

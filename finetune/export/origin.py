@@ -55,13 +55,17 @@ def find_origin(request: str) -> Origin:
     if final and final["saved"] and markers:
         saved = _saved_model(path)
         return replace(saved, records=[record for record in saved.records if record["step"] <= final["step"]])
+    outdated = f"The model at the top of {path} is from before the run was resumed, so a checkpoint is taken."
     if final and checkpoint_path(path, final["step"]).exists():
-        return _checkpoint(checkpoint_path(path, final["step"]))
+        if markers:
+            log.warning(outdated)
+        is_newest = final["step"] == max(checkpoints_in(path))  # then a damaged one is passed over
+        return _checkpoint(path if is_newest else checkpoint_path(path, final["step"]))
     if not markers:
         return _checkpoint(path)
     saved = _saved_model(path)
     if _is_outdated(saved, markers[0]):
-        log.warning(f"The model at the top of {path} is from before the run was resumed, so a checkpoint is taken.")
+        log.warning(outdated)
         return _checkpoint(path)
     return saved
 

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 from transformers import AttentionInterface
 
-from finetune.model.cpu_attention import Tile, cpu_attention, tiles_of
+from finetune.data.micro_batches import MicroBatch
+from finetune.model.cpu_attention import TILE_QUERIES, cpu_attention
+from finetune.model.gpu_attention import flash_attention, running_totals, sdpa_attention
+from finetune.model.tiles import Tile, tiles_of
 
 ATTENTION_NAME = "finetune_per_sample"
 
@@ -16,18 +18,20 @@ _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
 class SampleLayout:
-    """The lengths of the samples in a flat batch. Passed to the model as the keyword `sample_layout`.
+    """Where the samples lie in a flat batch. Passed to the model as the keyword `sample_layout`.
 
     Not a dataclass, which FSDP would copy for each layer.
     """
 
-    def __init__(self, lengths: tuple[int, ...]) -> None:
-        self.lengths = lengths
+    def __init__(self, batch: MicroBatch, flash: bool = False) -> None:
+        self.lengths, self.key_lengths, self.key_positions = batch.lengths, batch.key_lengths, batch.key_positions
+        self.needed_positions, device = batch.needed_positions, batch.input_ids.device
+        self.totals = [running_totals(lengths, device) for lengths in (self.lengths, self.key_lengths) if flash]
         self.tiles_by_window: dict[int | None, list[Tile]] = {}
 
     def tiles(self, window: int | None) -> list[Tile]:
         if window not in self.tiles_by_window:
-            self.tiles_by_window[window] = tiles_of(self.lengths, window)
+            self.tiles_by_window[window] = tiles_of(self.lengths, self.key_lengths, window, TILE_QUERIES)
         return self.tiles_by_window[window]
 
 
@@ -52,33 +56,33 @@ def per_sample_attention(
     for name, given in {"a mask": attention_mask, **{name: others.get(name) for name in _UNSUPPORTED}}.items():
         if given is not None:
             raise ValueError(f"its attention uses {name}")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    layout, scale = sample_layout, query.shape[-1] ** -0.5 if scaling is None else scaling
     # With fp32 weights under autocast, the rotary embedding leaves queries and keys in fp32.
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    tiles = sample_layout.tiles(sliding_window)
-    if query.device.type == "cpu" and not dropout:
-        return cpu_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), tiles, scale)[None], None
-    return sdpa_attention(query, key, value, sample_layout.lengths, scale, dropout, sliding_window), None
+    query, key, value = (tensor.squeeze(0).to(value.dtype) for tensor in (query, key, value))
+    if layout.key_positions is not None:
+        key, value = (_Repeated.apply(tensor, layout.key_positions) for tensor in (key, value))  # type: ignore[no-untyped-call]
+    tiles = layout.tiles(sliding_window)
+    if layout.totals and not dropout:
+        longest = max(layout.lengths), max(layout.key_lengths)
+        output = flash_attention(query, key, value, layout.totals, longest, scale, sliding_window)
+    elif query.device.type == "cpu" and not dropout:
+        output = cpu_attention(query, key, value, tiles, scale)
+    else:
+        output = sdpa_attention(query, key, value, layout.lengths, layout.key_lengths, scale, dropout, sliding_window)
+    return output[None], None
 
 
-def sdpa_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    lengths: tuple[int, ...],
-    scale: float,
-    dropout: float,
-    window: int | None,
-) -> torch.Tensor:
-    # `enable_gqa` would send fp32 and masked calls to the kernel whose memory is quadratic.
-    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
-    outputs = []
-    for length, *sample in zip(lengths, *(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True):
-        visible = None
-        if window is not None and length > window:
-            visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril_().triu_(1 - window)
-        output = functional.scaled_dot_product_attention(
-            sample[0], sample[1], sample[2], visible, dropout, is_causal=visible is None, scale=scale
-        )
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+class _Repeated(torch.autograd.Function):
+    """A shared prefix's keys or values, once for each sample. Their many gradients are summed in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(positions)
+        ctx.tokens = tensor.shape[1]
+        return tensor.transpose(0, 1).index_select(0, positions).transpose(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        rows = gradient.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format)
+        summed = rows.new_zeros(ctx.tokens, *rows.shape[1:]).index_add_(0, ctx.saved_tensors[0], rows)
+        return summed.to(gradient.dtype).transpose(0, 1), None

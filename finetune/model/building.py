@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import torch
 from peft import PeftConfig
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GradientCheckpointingLayer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config.schema import Settings
 from finetune.errors import InputError
 from finetune.model.adapter_start import start_adapter
 from finetune.model.adapters import add_adapter, choose_adapter
 from finetune.model.architectures import sees_images, vocabulary_size
+from finetune.model.execution import checkpointed_layers
 from finetune.model.freezing import check_freezing, freeze
 from finetune.model.loading import fit_to_tokenizer, load_model
 from finetune.model.meta_loading import empty_model, match_weights, materialise, open_weights
@@ -59,14 +60,15 @@ def build_model(
     tokenizer: PreTrainedTokenizerBase,
     precision: Precision,
     world: World,
+    checkpointed_part: float = 0.0,
 ) -> BuiltModel:
     in_place = settings.enable_fsdp or world.splits_model or settings.quantization
     build = _filled_in_place if in_place else _loaded_whole
     adapted, layout = build(settings, config, adapter, tokenizer, precision, world)
     start_adapter(adapted.model, settings.seed, adapted.saved, world.device)
     layout = layout or replicate(adapted.model, world, uses_all_weights=not sees_images(config))
-    if settings.checkpoints_activations:
-        _checkpoint_activations(transformer_of(adapted.model))
+    if checkpointed_part:
+        _checkpoint_activations(transformer_of(adapted.model), checkpointed_part)
     embeddings_changed = adapted.has_unsaved_rows or adapted.saved_has_frozen
     return BuiltModel(adapted.model, layout, embeddings_changed, adapted.saved_has_frozen)
 
@@ -126,10 +128,14 @@ def _filled_in_place(
     return adapted, layout
 
 
-def _checkpoint_activations(transformer: PreTrainedModel) -> None:
+def _checkpoint_activations(transformer: PreTrainedModel, part: float) -> None:
     # transformers renamed this method within the range of versions that we admit.
     enable = getattr(transformer, "activation_checkpointing_enable", transformer.gradient_checkpointing_enable)
     try:
         enable({"use_reentrant": False})
     except ValueError as error:
         raise InputError(f"{error} Add --activation_checkpointing false.") from error
+    # The first ones: by the time that they are recomputed, the later layers' activations are gone.
+    layers = [layer for layer in transformer.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for layer in layers[checkpointed_layers(part, len(layers)) :]:
+        layer.gradient_checkpointing = False

@@ -1,40 +1,16 @@
 """Causal attention inside each sample, as plain matrix products.
 
 On a CPU, SDPA's backward pass takes several times as long as these. The query heads that share a key head are folded
-into the rows of one product. Queries go in tiles, which skips most of the masked half and bounds the memory.
+into the rows of one product.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-_TILE_QUERIES = 128
-# The probabilities grow with the square of the length, so a longer sample recomputes them in the backward pass.
-_LONGEST_KEPT = 1024
+from finetune.model.tiles import Tile
 
-
-class Tile(NamedTuple):
-    queries: slice
-    keys: slice
-    window: int | None  # set only if it hides a key of this tile from a query
-    keep: bool
-
-
-def tiles_of(lengths: Sequence[int], window: int | None) -> list[Tile]:
-    tiles = []
-    start = 0
-    for length in lengths:
-        count = max(round(length / _TILE_QUERIES), 1)
-        for index in range(count):
-            first, stop = start + length * index // count, start + length * (index + 1) // count
-            first_key = start if window is None else max(start, first - window + 1)
-            cuts = window is not None and stop - first_key > window
-            tiles.append(
-                Tile(slice(first, stop), slice(first_key, stop), window if cuts else None, length <= _LONGEST_KEPT)
-            )
-        start += length
-    return tiles
+TILE_QUERIES = 128
 
 
 def cpu_attention(
@@ -54,10 +30,7 @@ def _probabilities(query: torch.Tensor, key: torch.Tensor, tile: Tile, future: t
     by_query = scores.view(key_heads, count, group, -1)
     by_query[..., -count:] += future[:count, None, :count]
     if tile.window is not None:
-        query_positions = torch.arange(tile.queries.start, tile.queries.stop)[:, None, None]
-        by_query.masked_fill_(
-            query_positions - torch.arange(tile.keys.start, tile.keys.stop) >= tile.window, -torch.inf
-        )
+        by_query.masked_fill_(tile.distances(query.device)[:, None] >= tile.window, -torch.inf)
     return scores.softmax(-1)
 
 
@@ -66,9 +39,10 @@ class _TiledAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[Tile], scale: float
     ) -> torch.Tensor:
-        key_heads, tokens, _ = key.shape
+        key_heads, tokens = len(key), query.shape[1]
         group = query.shape[0] // key_heads
-        query = query.unflatten(0, (key_heads, group)).transpose(1, 2).contiguous() * scale
+        grouped = query.unflatten(0, (key_heads, group)).transpose(1, 2)
+        query = torch.mul(grouped, scale, out=query.new_empty(grouped.shape))
         key, value = key.contiguous(), value.contiguous()
         widest = max(tile.queries.stop - tile.queries.start for tile in tiles)
         future = query.new_full((widest, widest), -torch.inf).triu_(1)

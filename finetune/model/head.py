@@ -1,14 +1,22 @@
-"""The loss of each target token, without ever holding all the logits."""
+"""The loss of the target tokens, without ever holding all the logits."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from finetune.model.kernels import Kernels
+from finetune.model.pointwise import losses_and_probabilities
 from finetune.parallel.vocabulary import SplitHead
 
-_LOGITS_PER_CHUNK = 2**25
+_LOGITS_PER_CHUNK = 2**24
+_TIMES_ON_CUDA = 8  # whose matrix products need more rows
+
+
+def rows_per_chunk(vocabulary: int, device: torch.device) -> int:
+    return max(_LOGITS_PER_CHUNK * (_TIMES_ON_CUDA if device.type == "cuda" else 1) // vocabulary, 1)
 
 
 def target_losses(
@@ -21,7 +29,41 @@ def target_losses(
             return head.losses(rows, row_targets)
         return functional.cross_entropy(head(rows).float(), row_targets, reduction="none")
 
-    size = max(_LOGITS_PER_CHUNK // vocabulary, 1)
+    size = rows_per_chunk(vocabulary, hidden.device)
     *recomputed, last = zip(hidden.split(size), targets.split(size), strict=True)
     losses = [checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in recomputed]
     return torch.cat([*losses, chunk_losses(*last)])
+
+
+def summed_loss(kernels: Kernels, weight: torch.Tensor, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The sum of those losses for a plain head, in the dtype of `hidden`.
+
+    A sum's gradient is known up to a factor, so it is taken while each chunk's logits are at hand.
+    """
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _SummedLoss.apply(kernels, weight, hidden, targets)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, weight: torch.Tensor, hidden: torch.Tensor, targets: torch.Tensor) -> Any:
+        matrix, size = weight.to(hidden.dtype), rows_per_chunk(len(weight), hidden.device)
+        losses, of_rows, of_weight = [], [], None
+        for rows, columns in zip(hidden.split(size), targets[:, None].split(size), strict=True):
+            chunk_losses, of_logits = kernels(losses_and_probabilities, rows @ matrix.T, columns)
+            # From the loss, since a probability near 1 has lost its digits.
+            of_logits.scatter_(1, columns, (-chunk_losses).expm1().to(of_logits.dtype))
+            losses.append(chunk_losses)
+            of_rows.append(of_logits @ matrix)
+            if ctx.needs_input_grad[1]:
+                term = of_logits.T @ rows
+                of_weight = term.float() if of_weight is None else of_weight.add_(term)
+                del term
+            del of_logits
+        ctx.of_weight, ctx.of_hidden = of_weight, torch.cat(of_rows)
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        of_weight, ctx.of_weight = ctx.of_weight, None  # so that autograd can take it over without a copy
+        return None, None if of_weight is None else of_weight.mul_(factor), ctx.of_hidden.float() * factor, None

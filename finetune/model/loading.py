@@ -94,6 +94,7 @@ def load_model(settings: Settings, config: PretrainedConfig, dtype: torch.dtype)
             config=config,
             dtype=dtype,
             trust_remote_code=settings.trust_remote_code,
+            use_kernels=False,  # by default it fetches code from the Hub, and runs that in place of some layers
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
         )

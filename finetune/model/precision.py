@@ -34,16 +34,21 @@ def choose_precision(settings: Settings, device: torch.device) -> Precision:
         compute = stored
     else:
         compute = torch.bfloat16 if requested == "auto" and has_native_bf16(device) else torch.float32
-    if compute == torch.bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+    if compute == torch.bfloat16 and _is_gpu_here(device) and not torch.cuda.is_bf16_supported():
         raise InputError("This GPU cannot compute in bf16. Use --mixed_precision fp16, and leave out --model_dtype.")
     return Precision(stored or (compute if settings.use_peft else torch.float32), compute)
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    """Emulated bf16 is several times slower than fp32."""
+    """Emulated bf16 is many times slower than fp32."""
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        return not _is_gpu_here(device) or bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def _is_gpu_here(device: torch.device) -> bool:
+    """A plan may be for another machine's, which is taken to be a recent one."""
+    return device.type == "cuda" and torch.cuda.is_available()

@@ -1,5 +1,6 @@
 """The two ways from a micro-batch to the loss of each of its targets: the fast path, and the stock forward."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,9 +16,12 @@ from transformers import PreTrainedModel
 from finetune.data.encoding.vision import Vision
 from finetune.data.micro_batches import MicroBatch, Segment
 from finetune.model.attention import ATTENTION_NAME, SampleLayout, register_attention
-from finetune.model.cpu_norm import is_plain_norm, norm_forward
-from finetune.model.head import target_losses
+from finetune.model.execution import Execution
+from finetune.model.fused_layers import fused_forwards
+from finetune.model.gpu_attention import has_flash
+from finetune.model.head import summed_loss, target_losses
 from finetune.model.hub import quiet_transformers
+from finetune.model.kernels import Kernels
 from finetune.model.lora_forward import is_plain_lora, lora_forward
 from finetune.model.precision import Precision
 from finetune.model.token_rows import has_plain_rows, rows_forward
@@ -28,7 +32,6 @@ Model = PreTrainedModel | PeftModel
 
 _FASTER_FORWARDS: list[tuple[Callable[[nn.Module], bool], Callable[[Any, torch.Tensor], torch.Tensor]]] = [
     (is_plain_lora, lora_forward),
-    (is_plain_norm, norm_forward),
     (has_plain_rows, rows_forward),
 ]
 
@@ -41,12 +44,14 @@ class Scorer(ABC):
     """`module` is the model, or a parallel wrapper around it."""
 
     name: str
-    token_budget: int
+    token_budget = 1
+    least_saving = math.inf
 
     def __init__(self, model: Model, module: nn.Module, precision: Precision) -> None:
         self.model = model
         self._module = module
         self._precision = precision
+        self.kernels = Kernels()
 
     def active(self) -> AbstractContextManager[None]:
         """The span within which `losses` and its backward pass may run."""
@@ -81,7 +86,6 @@ class StockScorer(Scorer):
     """The model as it is. Samples stay apart because each goes through it alone."""
 
     name = "stock"
-    token_budget = 1
 
     def losses(self, batch: MicroBatch) -> torch.Tensor:
         logits = self._output(batch)[0, batch.target_positions]
@@ -96,7 +100,6 @@ class VisionScorer(Scorer):
     """The stock forward on one sample and its images, with the head on target rows only."""
 
     name = "vision"
-    token_budget = 1
 
     def __init__(self, model: Model, module: nn.Module, precision: Precision, vision: Vision) -> None:
         super().__init__(model, module, precision)
@@ -121,39 +124,60 @@ class FastScorer(Scorer):
 
     name = "fast"
 
-    def __init__(self, model: Model, module: nn.Module, precision: Precision, token_budget: int) -> None:
+    def __init__(self, model: Model, module: nn.Module, precision: Precision, execution: Execution) -> None:
         super().__init__(model, module, precision)
-        self.token_budget = token_budget
+        self.token_budget, self.least_saving = execution.token_budget, execution.least_saving
+        self.kernels = Kernels(execution.compile_cache)
+        self._disabled = execution.disabled
         register_attention()
 
     @contextmanager
     def active(self) -> Iterator[None]:
         transformer = transformer_of(self.model)
+        forwards: dict[nn.Module, Callable[..., Any]] = {
+            module: partial(forward, module)
+            for module in transformer.modules()
+            for fits, forward in _FASTER_FORWARDS
+            if fits(module) and "forward" not in vars(module)  # a split head has its own
+        }
+        if "fused_layers" not in self._disabled:
+            skips_rows = "last_layer_rows" not in self._disabled
+            forwards |= fused_forwards(transformer.base_model, self.kernels, self._precision.compute, skips_rows)
         with ExitStack() as restore:
             restore.callback(_set_attention, transformer, transformer.config._attn_implementation)
             _set_attention(transformer, ATTENTION_NAME)
-            for module in transformer.modules():
-                for fits, forward in _FASTER_FORWARDS:
-                    if fits(module) and "forward" not in vars(module):  # a split head has its own
-                        restore.enter_context(_forward_replaced(module, partial(forward, module)))
+            for module, forward in forwards.items():
+                restore.enter_context(_forward_replaced(module, forward))
             yield
+
+    def layout(self, batch: MicroBatch) -> SampleLayout:
+        can_flash = has_flash(batch.input_ids.device, self._precision.compute)
+        return SampleLayout(batch, flash=can_flash and "flash_attention" not in self._disabled)
 
     def losses(self, batch: MicroBatch, layout: SampleLayout | None = None) -> torch.Tensor:
         return self._output(batch, layout)
 
-    def _output(self, batch: MicroBatch, layout: SampleLayout | None = None) -> torch.Tensor:
+    def _weighted_loss(self, batch: MicroBatch) -> torch.Tensor:
+        head = transformer_of(self.model).get_output_embeddings()
+        is_plain = type(head).forward is nn.Linear.forward and head.bias is None and "forward" not in vars(head)
+        # fp16 needs the loss scale before the gradient is rounded.
+        can_fuse = is_plain and torch.is_grad_enabled() and self._precision.compute != torch.float16
+        return self._output(batch, fused=can_fuse and "fused_loss" not in self._disabled).sum() * batch.weight
+
+    def _output(self, batch: MicroBatch, layout: SampleLayout | None = None, fused: bool = False) -> torch.Tensor:
         transformer = transformer_of(self.model)
         head = transformer.get_output_embeddings()
         logits_of = head.forward
 
         # The loss is computed in the head's place, so the root module is still what gets called, as wrappers need.
         def losses_as_logits(hidden: torch.Tensor) -> torch.Tensor:
-            rows = hidden.squeeze(0)[batch.target_positions]
+            rows = hidden.squeeze(0).index_select(0, batch.target_positions)
+            if fused:
+                return summed_loss(self.kernels, head.weight, rows.to(self._precision.compute), batch.targets)
             return target_losses(logits_of, rows, batch.targets, transformer.config.vocab_size)
 
         with nullcontext() if isinstance(head, StandIn) else _forward_replaced(head, losses_as_logits):
-            layout = layout or SampleLayout(batch.lengths)
-            return self._logits(batch, position_ids=batch.position_ids, sample_layout=layout)
+            return self._logits(batch, position_ids=batch.position_ids, sample_layout=layout or self.layout(batch))
 
 
 def _set_attention(transformer: PreTrainedModel, name: str) -> None:

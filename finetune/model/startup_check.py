@@ -1,6 +1,9 @@
 """Before training, the fast path has to agree with the stock forward on the real model and device."""
 
 import logging
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -10,7 +13,8 @@ from finetune.config.schema import Settings
 from finetune.data.micro_batches import MicroBatch, Segment
 from finetune.data.samples import Samples
 from finetune.errors import TrainingError, first_line
-from finetune.model.attention import SampleLayout
+from finetune.model.execution import Execution
+from finetune.model.gpu_attention import has_flash
 from finetune.model.precision import Precision
 from finetune.model.scorers import FastScorer, Model, Scorer, StockScorer, transformer_of
 from finetune.parallel.world import World
@@ -20,23 +24,52 @@ log = logging.getLogger(__name__)
 _PROBE_TOKENS = 32
 # The mean difference between the two paths' token losses, as a share of the mean loss.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_TOKEN_BUDGET = {"cpu": 2048, "mps": 2048, "cuda": 4096}
 
 
 def choose_scorer(
-    model: Model, module: nn.Module, precision: Precision, samples: Samples, settings: Settings, world: World
+    model: Model,
+    module: nn.Module,
+    precision: Precision,
+    samples: Samples,
+    settings: Settings,
+    execution: Execution,
+    world: World,
 ) -> Scorer:
-    if settings.fast_path:
-        longest = min(int(samples.lengths.max()), settings.context_length)
-        found = _length_dependence(model.config, longest) or _disagreement(model, precision, samples, world)
-        reason = next(filter(None, world.gather(found)), None)
+    if not settings.fast_path:
+        return StockScorer(model, module, precision)
+    reason = _length_dependence(model.config, min(int(samples.lengths.max()), settings.context_length))
+    first_reason = None
+    for left_out, attempt in () if reason else _attempts(execution, precision, world):
+        probed = FastScorer(model, model, precision, attempt)
+        reason = next(filter(None, world.gather(_disagreement(probed, precision, samples, world))), None)
         if reason is None:
-            return FastScorer(model, module, precision, settings.micro_batch_tokens or _TOKEN_BUDGET[world.device.type])
-        log.warning(
-            f"The fast path does not fit this model: {reason}. "
-            "Training uses the stock forward, one sample at a time, which is slower and as correct."
-        )
+            if first_reason:
+                log.warning(
+                    f"Training goes without {left_out}, which is slower and as correct. With it, {first_reason}."
+                )
+            scorer = FastScorer(model, module, precision, attempt)
+            scorer.kernels = probed.kernels  # which know by now whether compiling works
+            return scorer
+        first_reason = reason
+    log.warning(
+        f"The fast path does not fit this model: {reason}. "
+        "Training uses the stock forward, one sample at a time, which is slower and as correct."
+    )
     return StockScorer(model, module, precision)
+
+
+def _attempts(execution: Execution, precision: Precision, world: World) -> Iterator[tuple[str, Execution]]:
+    """Ever plainer fast paths, each with what it lacks."""
+    yield "", execution
+    lacking = []
+    if has_flash(world.device, precision.compute) and "flash_attention" not in execution.disabled:
+        lacking.append("flash attention")
+        yield lacking[0], (execution := replace(execution, disabled=execution.disabled | {"flash_attention"}))
+    if execution.compile_cache:
+        lacking.append("compilation")
+        yield " and ".join(lacking), (execution := replace(execution, compile_cache=None))
+    plain = replace(execution, least_saving=math.inf, disabled=execution.disabled | {"fused_layers"})
+    yield " and ".join([*lacking, "fused layers and shared prefixes"]), plain
 
 
 def _length_dependence(config: PretrainedConfig, longest: int) -> str | None:
@@ -50,12 +83,15 @@ def _length_dependence(config: PretrainedConfig, longest: int) -> str | None:
     return None
 
 
-def _disagreement(model: Model, precision: Precision, samples: Samples, world: World) -> str | None:
-    device = world.device
+def _disagreement(fast: FastScorer, precision: Precision, samples: Samples, world: World) -> str | None:
+    model, device = fast.model, world.device
     first, second = (_probe(samples, index) for index in (0, len(samples) - 1))
     other_first = Segment((first.input_ids + 1) % model.config.vocab_size, first.shift_labels)
-    stock, fast = StockScorer(model, model, precision), FastScorer(model, model, precision, 2 * _PROBE_TOKENS)
-    layout = SampleLayout((len(first.input_ids), len(second.input_ids)))
+    half = len(second.input_ids) // 2
+    fork = Segment(*(torch.cat([start[:half], end]) for start, end in zip(second[:2], first[:2], strict=True)))
+    forks = [fork] * (fast.least_saving < math.inf)
+    stock, batch = StockScorer(model, model, precision), MicroBatch.of([first, second], device)
+    layout = fast.layout(batch)
     head_outputs: list[torch.Tensor] = []
     failure = None
     model.eval()
@@ -63,14 +99,16 @@ def _disagreement(model: Model, precision: Precision, samples: Samples, world: W
         head = transformer_of(model).get_output_embeddings()
         try:
             with fast.active(), head.register_forward_hook(lambda _, __, output: head_outputs.append(output.clone())):
-                losses = fast.losses(MicroBatch.of([first, second], device), layout)
+                losses = fast.losses(batch, layout)
                 beside_another = fast.losses(MicroBatch.of([other_first, second], device))
+                sharing = [fast.losses(MicroBatch.of([second, each], device, least_saving=0)) for each in forks]
         except Exception as error:  # an unfamiliar architecture or a faulty kernel can fail in any way
             failure = first_line(error)
             if world.stages > 1:  # the next stage is waiting for this one's output, and cannot be told to fall back
                 raise TrainingError(f"The fast path fails on this model: {failure}. Add --fast_path false.") from error
         # Last, since a whole forward pass also puts back the shards that a broken one leaves gathered.
-        expected = torch.cat([stock.losses(MicroBatch.of([probe], device)) for probe in (first, second)])
+        of_each = [stock.losses(MicroBatch.of([probe], device)) for probe in (first, second, *forks)]
+    expected = torch.cat(of_each[:2])
 
     saw_window = any(world.gather(any(layout.tiles_by_window)))  # a stage may have no layer with one
     if failure:
@@ -85,9 +123,10 @@ def _disagreement(model: Model, precision: Precision, samples: Samples, world: W
         return "one sample affects the next"
     if _has_sliding_window(model.config) and not saw_window:
         return "it does not tell its attention about its sliding window"
-    difference = float((losses - expected).abs().mean() / expected.mean())
-    if not difference <= _TOLERANCE[precision.compute]:
-        return f"its losses differ from the stock forward's by {difference:.2%}"
+    for found, wanted in zip([losses, *sharing], [expected, torch.cat(of_each[1:])], strict=False):
+        difference = float((found - wanted).abs().mean() / wanted.mean())
+        if not difference <= _TOLERANCE[precision.compute]:
+            return f"its losses differ from the stock forward's by {difference:.2%}"
     return None
 
 

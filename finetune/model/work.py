@@ -18,8 +18,8 @@ class Work:
 
 def divide_work(batches: Sequence[Batch], scorer: Scorer, wanted: int, world: World) -> Work:
     """Text comes first and then images, so that all ranks run the same modules at the same time."""
-    groups = cut_by_budget(segments_of(batches), scorer.token_budget, wanted)
-    own = [MicroBatch.of(group, world.device) for group in groups]
+    groups = cut_by_budget(segments_of(batches), scorer.token_budget, wanted, scorer.least_saving)
+    own = [MicroBatch.of(group, world.device, least_saving=scorer.least_saving) for group in groups]
     kinds = [[batch for batch in own if bool(batch.media) == has_media] for has_media in (False, True)]
     own_tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
     own_targets = sum(len(micro_batch.targets) for micro_batch in own)

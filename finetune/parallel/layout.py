@@ -8,9 +8,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-
-from finetune.parallel.world import World
 
 
 class Pass(NamedTuple):
@@ -30,8 +29,8 @@ class Runner(Protocol):
 
     def evaluate(self, passes: Sequence[Pass]) -> float: ...
 
-    def backpropagate(self, passes: Sequence[Pass], factor: float) -> float:
-        """Also accumulate the gradients of `factor` times that loss."""
+    def backpropagate(self, passes: Sequence[Pass], factor: float) -> torch.Tensor:
+        """Also accumulate the gradients of `factor` times that loss, which stays on the device."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class InTurn:
     def evaluate(self, passes: Sequence[Pass]) -> float:
         return float(sum(each.loss() for each in passes))
 
-    def backpropagate(self, passes: Sequence[Pass], factor: float) -> float:
+    def backpropagate(self, passes: Sequence[Pass], factor: float) -> torch.Tensor:
         losses = []
         for each in passes:
             with nullcontext() if each is passes[-1] else self.accumulating():
@@ -51,7 +50,7 @@ class InTurn:
                 if loss.requires_grad:  # text alone reaches no weight of a vision tower
                     (loss * factor).backward()
             losses.append(loss.detach())
-        return float(sum(losses))
+        return torch.stack(losses).sum()
 
 
 @dataclass(frozen=True)
@@ -65,23 +64,33 @@ class Layout:
     borrowed: Mapping[str, str] = field(default_factory=dict)
     needs_rehearsal: bool = False
 
-    def backpropagate(self, passes: Sequence[Pass], factor: float) -> float:
+    def backpropagate(self, passes: Sequence[Pass], factor: float) -> torch.Tensor:
         """As the runner's, with gradients that come out summed over the ranks."""
         loss = self.runner.backpropagate(passes, factor)
         for complete in self.gradient_sums:
             complete()
         return loss
 
-    def gradient_norm(self, parameters: Sequence[torch.Tensor], world: World) -> float:
-        """Over all ranks, with each element counted once, however many of them hold it."""
+    def abandon_pass(self) -> bool:
+        """Make ready for a new pass after one that failed midway. False if this torch's FSDP cannot."""
+        if isinstance(self.module, FSDPModule):
+            if not hasattr(self.module, "reset_iter_state"):
+                return False
+            self.module.reset_iter_state()
+        return True
+
+    def gradient_squares(self, parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+        """This rank's term. Summed over all ranks, each element is counted as often as a stage has ranks."""
         borrowed = {self.module.get_parameter(name) for name in self.borrowed}
-        gradients = [each.grad for each in parameters if each.grad is not None and each not in borrowed]
-        squares = 0.0
-        if gradients:  # a stage may have nothing to train
-            norms = torch._foreach_norm([local_part(gradient) for gradient in gradients], dtype=torch.float32)
-            for gradient, norm in zip(gradients, torch.stack(norms).tolist(), strict=True):
-                squares += norm * norm * _shards(gradient)
-        return math.sqrt(sum(world.gather(squares)) / world.stage_size)
+        by_shards: dict[int, list[torch.Tensor]] = {}
+        for each in parameters:
+            if each.grad is not None and each not in borrowed:
+                by_shards.setdefault(_shards(each.grad), []).append(local_part(each.grad))
+        squares = torch.zeros((), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+        for shards, gradients in by_shards.items():
+            norms = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32))
+            squares += norms.to(squares).square().sum() * shards
+        return squares
 
 
 def _shards(tensor: torch.Tensor) -> int:

@@ -16,23 +16,28 @@ _PASSES_WANTED_PER_STAGE = 2
 _MOST_PASSES_PER_STAGE = 8
 
 
+def passes_wanted(stages: int) -> int:
+    return _PASSES_WANTED_PER_STAGE * stages if stages > 1 else 1
+
+
 @dataclass(frozen=True)
 class Pipeline:
     link: Link
 
     @property
     def passes_wanted(self) -> int:
-        return _PASSES_WANTED_PER_STAGE * self.link.stages
+        return passes_wanted(self.link.stages)
 
     def evaluate(self, passes: Sequence[Pass]) -> float:
-        return self._in_rounds(passes, None)
+        return float(self._in_rounds(passes, None))
 
-    def backpropagate(self, passes: Sequence[Pass], factor: float) -> float:
+    def backpropagate(self, passes: Sequence[Pass], factor: float) -> torch.Tensor:
         return self._in_rounds(passes, factor)
 
-    def _in_rounds(self, passes: Sequence[Pass], factor: float | None) -> float:
+    def _in_rounds(self, passes: Sequence[Pass], factor: float | None) -> torch.Tensor:
         rounds = math.ceil(len(passes) / (_MOST_PASSES_PER_STAGE * self.link.stages))
-        return float(sum(loss for first in range(rounds) for loss in self._round(passes[first::rounds], factor)))
+        losses = (loss for first in range(rounds) for loss in self._round(passes[first::rounds], factor))
+        return sum(losses, torch.zeros((), device=self.link.device))
 
     def _round(self, passes: Sequence[Pass], factor: float | None) -> list[torch.Tensor]:
         """A torch stage has fixed shapes, so each round builds its own. Stating the shapes spares it a trial pass."""

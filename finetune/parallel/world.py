@@ -57,6 +57,11 @@ class World:
         return self.rank % self.stage_size // self.tensor_size
 
     @property
+    def data_ranks(self) -> slice:
+        """One rank for each share of the rows, on the last stage, which alone knows the loss."""
+        return slice(self.size - self.stage_size, None, self.tensor_size)
+
+    @property
     def random_stream(self) -> int:
         """Peers share one, since they apply dropout to the same tensors."""
         return self.rank // self.tensor_size
@@ -70,8 +75,15 @@ class World:
         return values
 
     def gather_over_data(self, value: T) -> list[T]:
-        """One value for each share of the rows. It comes from the last stage, which alone knows the loss."""
-        return self.gather(value)[self.size - self.stage_size :: self.tensor_size]
+        """One value for each share of the rows."""
+        return self.gather(value)[self.data_ranks]
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As `gather`, on the device, so that the host does not wait."""
+        tensors = [torch.empty_like(tensor) for _ in range(self.size)] if self.size > 1 else [tensor]
+        if self.size > 1:
+            dist.all_gather(tensors, tensor)
+        return torch.stack(tensors)
 
     def gather_over_stages(self, value: T) -> list[T]:
         return self.gather(value)[:: self.stage_size]
@@ -119,7 +131,7 @@ def join_world(requested_device: str, needs_group: bool, tensor_size: int = 1, s
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if launched > 1 and multiprocessing.parent_process():
         torch.set_num_threads(1)  # notebook_launcher forks, and OpenMP would wait for the parent's threads
-    device = _device(requested_device, collectives=launched > 1 or needs_group)
+    device = pick_device(requested_device, collectives=launched > 1 or needs_group)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
@@ -153,7 +165,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def _device(requested: str, collectives: bool) -> torch.device:
+def pick_device(requested: str, collectives: bool) -> torch.device:
     usable = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available() and not collectives,

@@ -13,7 +13,7 @@ from finetune.evaluation.evaluator import Evaluator
 from finetune.evaluation.generation import Generator
 from finetune.model.building import build_model, choose_method
 from finetune.model.loading import load_config
-from finetune.model.precision import choose_precision
+from finetune.model.precision import choose_precision, has_native_bf16
 from finetune.model.scorers import Scorer, VisionScorer
 from finetune.model.startup_check import choose_scorer
 from finetune.model.token_rows import with_token_rows
@@ -23,7 +23,9 @@ from finetune.run.description import describe_adapter, describe_execution
 from finetune.run.inputs import load_inputs
 from finetune.run.resuming import check_same_run, resumed_history
 from finetune.run.run import Run
+from finetune.run.sizing import size_up
 from finetune.tracking.folder import RunFolder
+from finetune.tracking.plan_view import log_sizes
 from finetune.training.loop import Loop
 from finetune.training.step import build_step
 
@@ -36,6 +38,8 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     folder.path = world.on_main(lambda: folder.path)
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder.path, world)
     precision = world.on_main(lambda: choose_precision(settings, world.device))
+    if precision.compute == torch.bfloat16 and not has_native_bf16(world.device):
+        log.warning("This device only emulates bf16, which is many times slower than fp32. Leave the dtypes on auto.")
     config = load_config(settings)
     check_layout(settings, config, world)
     adapter = choose_method(settings, config)
@@ -44,20 +48,23 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     adapter = adapter and with_token_rows(adapter, inputs.untrained_tokens, inputs.tokenizer, config, settings)
     check_same_run(settings, inputs.description, checkpoint, folder, world)
 
+    execution, sizes = world.on_main(lambda: size_up(inputs.plan, config, adapter, world))
+    log_sizes(sizes)
+
     torch.manual_seed(settings.seed)
-    built = build_model(settings, config, adapter, inputs.tokenizer, precision, world)
+    built = build_model(settings, config, adapter, inputs.tokenizer, precision, world, execution.checkpointed_part)
     inputs.prompt_format.apply(inputs.tokenizer, built.model.generation_config)
-    samples, cadence = inputs.train_loader.dataset, inputs.cadence
+    samples, cadence = inputs.train_loader.dataset, inputs.plan.cadence
     if inputs.encoder.vision:
         scorer: Scorer = VisionScorer(built.model, built.layout.module, precision, inputs.encoder.vision)
     else:
-        scorer = choose_scorer(built.model, built.layout.module, precision, samples, settings, world)
+        scorer = choose_scorer(built.model, built.layout.module, precision, samples, settings, execution, world)
     step = build_step(scorer, built.layout, precision, settings, cadence.steps_per_epoch, cadence.total_steps, world)
-    state = TrainingState.of(built.model, built.layout, step.optimizer, step.loss_scale, world)
+    state = TrainingState.of(built.model, built.layout, step.update.optimizer, step.update.loss_scale, world)
     history = resumed_history(checkpoint, state, step, inputs.description)
 
     description = inputs.description | describe_adapter(adapter, built)
-    description |= describe_execution(built.layout, precision, scorer, world)
+    description |= describe_execution(built.layout, precision, scorer, sizes, world)
     log.info(
         "Training {trained_parameters:,} of {parameters:,} parameters on {device}, {layout}: "
         "{weights} weights, {compute} compute, {path} path.".format(**description["execution"])
@@ -67,11 +74,12 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     if inputs.eval_loader:
         evaluator = Evaluator(scorer, built.layout.runner, generator, inputs.eval_loader, settings, world)
     writer = CheckpointWriter(folder.path, state, description, settings.keep_checkpoints, world)
+    read_steps = 1 if world.device.type == "cpu" else settings.logging_steps  # a CPU has finished anyway
     return Run(
         settings=settings,
         built=built,
         inputs=inputs,
-        loop=Loop(step, inputs.train_loader, evaluator.loss if evaluator else None, writer, cadence),
+        loop=Loop(step, inputs.train_loader, evaluator.loss if evaluator else None, writer, cadence, read_steps),
         history=history,
         generator=generator,
         evaluator=evaluator,

@@ -26,7 +26,9 @@ def describe_adapter(adapter: PeftConfig | None, built: BuiltModel) -> dict[str,
     return {"adapter": config, "needs_first_adapter": built.needs_first_adapter}
 
 
-def describe_execution(layout: Layout, precision: Precision, scorer: Scorer, world: World) -> dict[str, Any]:
+def describe_execution(
+    layout: Layout, precision: Precision, scorer: Scorer, planned: dict[str, Any], world: World
+) -> dict[str, Any]:
     own = [weight for name, weight in scorer.model.named_parameters() if name not in layout.borrowed]
     quantised = [layer for layer in scorer.model.modules() if isinstance(layer, QuantisedLinear)]
     sizes = {weight: weight.numel() for weight in own} | {each.packed: each.packing.shape.numel() for each in quantised}
@@ -42,6 +44,9 @@ def describe_execution(layout: Layout, precision: Precision, scorer: Scorer, wor
             **precision.describe(),
             "path": scorer.name,
             "micro_batch_tokens": scorer.token_budget,
+            "checkpointed_layers": planned["execution"]["checkpointed_layers"],
+            "compiled": scorer.kernels.compiles,
+            "estimated_peak_bytes": planned["peak_memory_bytes"],
             "parameters": parameters,
             "trained_parameters": trained,
         },

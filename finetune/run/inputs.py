@@ -23,13 +23,14 @@ from finetune.model.architectures import sees_images
 from finetune.model.building import choose_method
 from finetune.model.loading import load_config, load_tokenizer, model_fingerprint
 from finetune.model.processor import load_processor
+from finetune.model.token_rows import with_token_rows
 from finetune.model.untrained_tokens import untrained_chat_tokens
 from finetune.parallel.feasibility import check_layout
-from finetune.parallel.world import World
+from finetune.parallel.world import World, pick_device
 from finetune.run.planning import Plan, make_plan, warn_of_risks
 from finetune.run.resuming import global_batch
+from finetune.run.sizing import size_up
 from finetune.tracking.plan_view import log_plan
-from finetune.training.loop import Cadence
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Inputs:
     prompt_format: PromptFormat
     train_loader: BatchLoader
     eval_loader: BatchLoader | None
-    cadence: Cadence
+    plan: Plan
     description: dict[str, Any]  # the part of run.json that decides the result
     untrained_tokens: set[int]  # chat tokens in the samples that the model never learned
 
@@ -73,22 +74,35 @@ def load_inputs(settings: Settings, config: PretrainedConfig, checkpoint: Checkp
     train, evaluation = BatchLoader(splits.train, plan.train, settings.batch_size_training, *place), None
     if splits.evaluation and plan.evaluation:
         evaluation = BatchLoader(splits.evaluation, plan.evaluation, settings.val_batch_size, *place)
-    return Inputs(encoder, splits.prompt_format, train, evaluation, plan.cadence, description, untrained)
+    return Inputs(encoder, splits.prompt_format, train, evaluation, plan, description, untrained)
 
 
 def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
     """The plan of a run that starts afresh."""
     model_ranks = settings.tensor_parallel * settings.pipeline_parallel
     processes = options.world_size or model_ranks
-    world = World(0, processes, torch.device("cpu"), None, settings.tensor_parallel, settings.pipeline_parallel)
+    world = World(
+        0, processes, _planned_device(settings, processes), None, settings.tensor_parallel, settings.pipeline_parallel
+    )
     config = load_config(settings)
     check_layout(settings, config, world)
-    choose_method(settings, config)
+    adapter = choose_method(settings, config)
     tokenizer, vision = tokenizer_and_vision(settings, config)
     splits = load_splits(settings, tokenizer, template_date(settings, None), vision)
     plan = make_plan(settings, splits, global_batch(settings, world.data_size, None), world.data_size)
     warn_of_risks(plan, config, has_chat_template=bool(tokenizer.chat_template))
-    return plan.describe() | ({"examples": describe_examples(splits, tokenizer, options.show)} if options.show else {})
+    adapter = adapter and with_token_rows(adapter, set(), tokenizer, config, settings)
+    examples = {"examples": describe_examples(splits, tokenizer, options.show)} if options.show else {}
+    return plan.describe() | size_up(plan, config, adapter, world)[1] | examples
+
+
+def _planned_device(settings: Settings, processes: int) -> torch.device:
+    """It need not be in this machine."""
+    if settings.device != "auto":
+        return torch.device(settings.device)
+    return (
+        torch.device("cuda") if settings.device_memory else pick_device("auto", processes > 1 or settings.enable_fsdp)
+    )
 
 
 def template_date(settings: Settings, began: str | None) -> str:

@@ -4,13 +4,13 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from finetune.checkpoints.best import bring_best_along, return_to_best
 from finetune.config.command_line import resume_command
 from finetune.config.schema import Settings
+from finetune.config.sources import expanded
 from finetune.errors import InputError, Stopped
 from finetune.evaluation.evaluator import Evaluator
 from finetune.evaluation.generation import Generator
@@ -53,7 +53,7 @@ class Run:
         self.tokenizer = inputs.tokenizer
         self.train_dataloader = loop.loader
         self.eval_dataloader = evaluator.loader if evaluator else None
-        self.optimizer = loop.step.optimizer
+        self.optimizer = loop.step.update.optimizer
         self.scheduler = loop.step.scheduler
         self._settings = settings
         self._embeddings_grew = built.embeddings_grew
@@ -132,14 +132,18 @@ class Run:
         settings, history, world, folder = self._settings, self._history, self._world, self._folder.path
         selection = Selection(settings.early_stopping_patience, keeps_best=settings.final_model == "best")
         if selection.keeps_best and (resumed := settings.resume_from_checkpoint) and resumed != "auto":
-            world.on_main(lambda: bring_best_along(Path(resumed).expanduser(), folder, history))
+            world.on_main(lambda: bring_best_along(expanded(resumed), folder, history))
         total = self._loop.cadence.total_steps
         display = ProgressDisplay(total, history.steps_done, settings.logging_steps)
-        with display.shown(), memory_retained(world.device), ExitStack() as stack:
+        with display.shown(), ExitStack() as stack:
+            if "kept_memory" not in (settings.disable_optimizations or ()):
+                stack.enter_context(memory_retained(world.device))
             if settings.use_profiler:
-                traces = Path(settings.profiler_dir).expanduser() if settings.profiler_dir else folder / TRACE_FOLDER
+                traces = expanded(settings.profiler_dir) if settings.profiler_dir else folder / TRACE_FOLDER
                 meters = [stack.enter_context(Profiler(steps, traces, world)), *meters]
             finished = self._loop.run(history, selection, [*trackers, display], meters, stop_requested)
+        if (kernels := self._loop.step.scorer.kernels).compiles:
+            log.info(f"Compiling took {kernels.seconds_compiling:.0f} s. Later runs find the kernels in the cache.")
         done = history.steps_done
         if not finished:
             when = f"after step {done}, which is saved" if done else "before the first step"

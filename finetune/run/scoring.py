@@ -22,6 +22,7 @@ from finetune.errors import InputError
 from finetune.evaluation.evaluator import question_of
 from finetune.evaluation.loss import sample_losses
 from finetune.evaluation.metrics import Scores, answer_scores, differences
+from finetune.model.execution import usual_execution
 from finetune.model.scorers import Scorer, VisionScorer
 from finetune.model.startup_check import choose_scorer
 from finetune.run.reopening import Loaded, Reopened, reopen
@@ -106,7 +107,8 @@ def _scores(loaded: Loaded, samples: Samples, opened: Reopened) -> Scores:
     if vision:
         scorer: Scorer = VisionScorer(built.model, built.model, precision, vision)
     else:
-        scorer = choose_scorer(built.model, built.model, precision, samples, settings, opened.world)
+        execution = usual_execution(settings, opened.world.device)
+        scorer = choose_scorer(built.model, built.model, precision, samples, settings, execution, opened.world)
     losses, targets = sample_losses(scorer, samples, media, settings.context_length, opened.world.device)
     asked = range(min(settings.generation_samples, len(samples)))
     questions: list[Question] = [question_of(samples, index, media(index)) for index in asked]

@@ -28,6 +28,10 @@ def log_plan(plan: Plan) -> None:
     _log(_lines(plan, _PLACES_IN_SHORT))
 
 
+def log_sizes(sizes: Plan) -> None:
+    _log(_size_lines(sizes))
+
+
 def log_source(source: Plan) -> None:
     _log(source_lines(source, _PLACES_IN_SHORT))
 
@@ -40,7 +44,7 @@ def _log(lines: Iterator[_Line]) -> None:
 def plan_text(plan: Plan) -> Text:
     lines = [
         Text.assemble(("warning: " * is_warning, "yellow"), printable(text))
-        for text, is_warning in _lines(plan, _PLACES_IN_FULL)
+        for text, is_warning in (*_lines(plan, _PLACES_IN_FULL), *_size_lines(plan))
     ]
     lines += [Text(), *map(Text, _histogram(plan["lengths"]))]
     for example in plan.get("examples", ()):
@@ -109,6 +113,43 @@ def _schedule_lines(name: str, figures: Plan) -> Iterator[_Line]:
     yield _Line(line + ".")
     if figures["tokens_dropped"]:
         yield _Line(f"--drop_last leaves out {figures['tokens_dropped']:,} of these tokens.", True)
+
+
+def _size_lines(plan: Plan) -> Iterator[_Line]:
+    memory, execution = plan["memory"], plan["execution"]
+    if (saving := execution["shared_prefix_saving"]) >= 0.005:
+        yield _Line(f"Shared prefixes are computed once, which saves {saving:.0%} of the tokens.")
+    budget, recomputed = execution["micro_batch_tokens"], execution["checkpointed_layers"]
+    line = f"Up to {budget:,} tokens go" if budget > 1 else "One sample goes"
+    line += f" through the model at once, with {recomputed or 'none'} of its {execution['layers']} layers recomputed"
+    yield _Line(line + ", compiled" * execution["compile"] + ".")
+    parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory["parts"].items())
+    each = f"each of {memory['world_size']} processes" if memory["world_size"] > 1 else "one process"
+    yield _Line(
+        f"Estimated memory for {each} on {memory['device']}: {_gib(plan['peak_memory_bytes'])} of "
+        f"{_gib(memory['available_bytes'])} ({parts})."
+        + " The vision tower's activations come on top."
+        * memory["omits_images"]
+    )
+    if not memory["fits"]:
+        ways = [
+            " ".join(
+                filter(
+                    None,
+                    [way["flags"], f"on {way['world_size']} processes" * (way["world_size"] > memory["world_size"])],
+                )
+            )
+            + f" ({_gib(way['peak_memory_bytes'])})"
+            for way in memory["would_fit"]
+        ]
+        remedy = (
+            f"It would fit with: {'; or '.join(ways)}." if ways else "Lower --context_length, or take a smaller model."
+        )
+        yield _Line(f"The job is unlikely to fit, since a tenth of the memory should stay free. {remedy}", True)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
 
 
 def _listed(places: list[str], count: int, most: int) -> str:

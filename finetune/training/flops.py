@@ -52,6 +52,11 @@ class _Counter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.flops = 0
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """The compiled kernels hold no matrix product, and have to run as in any other step."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not torch.Tensor and hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a DTensor comes back as this rank's part

@@ -1,5 +1,6 @@
 """The one loop. It is handed built objects, and knows no device, adapter or layout."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class Loop:
     evaluate: Callable[[Callable[[], None]], float] | None
     checkpoints: CheckpointWriter
     cadence: Cadence
+    read_steps: int  # how many the host may start before it waits for their figures
 
     def run(
         self,
@@ -74,6 +76,12 @@ class Loop:
         def report(record: Record) -> None:
             for tracker in (history, *trackers):
                 tracker.record(record)
+
+        unread: deque[Callable[[], StepRecord]] = deque()
+
+        def catch_up() -> None:
+            while unread:
+                report(unread.popleft()())
 
         def stop_if_asked() -> None:
             # Signals and failed saves reach the ranks at different moments, and all must act at the same point.
@@ -93,9 +101,15 @@ class Loop:
             if evaluate_if_due() and selection.keeps_latest(history):
                 self.checkpoints.save(history)
             out_of_patience = selection.ends_run(history)
-            while history.steps_done < self.cadence.total_steps and not out_of_patience:
+            first = started = history.steps_done
+            while started < self.cadence.total_steps and not out_of_patience:
                 stop_if_asked()
-                report(self._measured_step(history.steps_done, meters))
+                unread.append(self._measured_step(started, meters))
+                started += 1
+                needed = self.cadence.evaluates_after(started) or self.cadence.saves_after(started)
+                if not (needed or started == first + 1 or _is_multiple(started, self.read_steps)):
+                    continue
+                catch_up()
                 evaluated = evaluate_if_due()
                 out_of_patience = evaluated and selection.ends_run(history)
                 due = self.cadence.saves_after(history.steps_done, is_last=out_of_patience)
@@ -103,13 +117,14 @@ class Loop:
                     self.checkpoints.save(history)
         except _StopAsked:
             # A launcher allows only seconds, so an unfinished evaluation is left to the resumed run.
+            catch_up()
             self.checkpoints.save(history)
             return False
         finally:
             self.checkpoints.wait()
         return True
 
-    def _measured_step(self, index: int, meters: Sequence[Meter]) -> StepRecord:
+    def _measured_step(self, index: int, meters: Sequence[Meter]) -> Callable[[], StepRecord]:
         with ExitStack() as stack:
             for meter in meters:
                 stack.enter_context(meter.measuring(index + 1))

@@ -1,28 +1,29 @@
 """One optimizer step: the loss summed over all its target tokens, and divided once by their count."""
 
+import gc
 import logging
-import math
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from finetune.config.schema import Settings
-from finetune.data.loader import BatchLoader
+from finetune.data.loader import Batch, BatchLoader
 from finetune.data.micro_batches import MicroBatch
-from finetune.errors import TrainingError
+from finetune.errors import TrainingError, is_out_of_memory
 from finetune.model.loss_scale import LossScale
 from finetune.model.precision import Precision
 from finetune.model.scorers import Scorer
 from finetune.model.work import Work, divide_work
-from finetune.parallel.layout import Layout, local_part
+from finetune.parallel.layout import Layout
 from finetune.parallel.world import World
 from finetune.tracking.records import StepRecord
 from finetune.training.optimizer import build_optimizer, build_scheduler
+from finetune.training.update import Update
 
 log = logging.getLogger(__name__)
 
@@ -31,45 +32,47 @@ log = logging.getLogger(__name__)
 class TrainingStep:
     scorer: Scorer
     layout: Layout
-    optimizer: Optimizer
+    update: Update
     scheduler: LRScheduler
-    loss_scale: LossScale
-    clip_norm: float | None
     seed: int
     world: World
 
-    def __call__(self, loader: BatchLoader, index: int) -> StepRecord:
-        """Run the step with this index, counted from 0."""
+    def __call__(self, loader: BatchLoader, index: int) -> Callable[[], StepRecord]:
+        """Start the step with this index, counted from 0. The result waits for the device, and gives the record."""
         started = time.perf_counter()
-        # Dropout depends on the step's number alone, and not on what ran before it.
-        seeds = np.random.SeedSequence([self.seed, index, self.world.random_stream])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
-        learning_rate = float(self.optimizer.param_groups[0]["lr"])
-        batches = loader.step_batches(index)
-        work = divide_work(batches, self.scorer, self.layout.runner.passes_wanted, self.world)
-        loss = grad_norm = None
+        optimizer = self.update.optimizer
+        learning_rate = float(optimizer.param_groups[0]["lr"])
         try:
-            if work.target_tokens:
-                loss = self._backward(work)
-                grad_norm = self._update(index + 1, loss)
-        except torch.OutOfMemoryError as error:
+            work, loss = self._backward_within_memory(loader.step_batches(index), index)
+            read_figures = None if loss is None else self.update(index + 1, loss, work.target_tokens)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise TrainingError(
-                f"Step {index + 1} ran out of memory. Lower --micro_batch_tokens (now {self.scorer.token_budget}) or "
-                "add --activation_checkpointing, which leave the result as it is; or use --use_peft or --enable_fsdp."
+                f"Step {index + 1} ran out of memory, with --micro_batch_tokens at {self.scorer.token_budget:,}. "
+                "Lower that or add --activation_checkpointing, which leave the result as it is; or use --use_peft or "
+                "--enable_fsdp. `finetune plan` shows what takes the memory."
             ) from error
         finally:
-            self.optimizer.zero_grad()
+            optimizer.zero_grad()
         self.advance_schedule()
-        return StepRecord(
-            step=index + 1,
-            epoch=index // loader.schedule.steps_per_epoch + 1,
-            loss=loss,
-            learning_rate=learning_rate,
-            grad_norm=grad_norm,
-            tokens=work.tokens,
-            target_tokens=work.target_tokens,
-            seconds=time.perf_counter() - started,
-        )
+        seconds, tokens, targets = time.perf_counter() - started, work.tokens, work.target_tokens
+
+        def read() -> StepRecord:
+            waiting_since = time.perf_counter()
+            loss, grad_norm = read_figures() if read_figures else (None, None)
+            return StepRecord(
+                step=index + 1,
+                epoch=index // loader.schedule.steps_per_epoch + 1,
+                loss=loss,
+                learning_rate=learning_rate,
+                grad_norm=grad_norm,
+                tokens=tokens,
+                target_tokens=targets,
+                seconds=seconds + time.perf_counter() - waiting_since,
+            )
+
+        return read
 
     def advance_schedule(self, steps: int = 1) -> None:
         """The rate follows the step's number, so it also moves without an update, of which torch would warn."""
@@ -82,44 +85,34 @@ class TrainingStep:
         """Make a backward pass that changes nothing, if the layout's first one is not like its later ones."""
         if self.layout.needs_rehearsal:
             self._backward(Work([MicroBatch.filler(self.world.device)], tokens=1, target_tokens=1))
-            self.optimizer.zero_grad()
+            self.update.optimizer.zero_grad()
 
-    def _backward(self, work: Work) -> float:
-        self.optimizer.zero_grad()  # a backward pass of the user's own may have left gradients
+    def _backward_within_memory(self, batches: Sequence[Batch], index: int) -> tuple[Work, torch.Tensor | None]:
+        """One process can start over with smaller micro-batches. Several cannot, as the others wait in a collective."""
+        while True:
+            # Dropout depends on the step's number alone, and not on what ran before it.
+            seeds = np.random.SeedSequence([self.seed, index, self.world.random_stream])
+            torch.manual_seed(int(seeds.generate_state(1)[0]))
+            work = divide_work(batches, self.scorer, self.layout.runner.passes_wanted, self.world)
+            try:
+                return work, self._backward(work) if work.target_tokens else None
+            except (RuntimeError, MemoryError) as error:
+                divisible = [sum(batch.lengths) for batch in work.micro_batches if len(batch.lengths) > 1]
+                if not (is_out_of_memory(error) and divisible and self.world.size == 1 and self.layout.abandon_pass()):
+                    raise
+            self.scorer.token_budget = max(divisible) // 2
+            log.warning(
+                f"Step {index + 1} ran out of memory. It starts over, "
+                f"and the run goes on with --micro_batch_tokens {self.scorer.token_budget}."
+            )
+            gc.collect()  # the failed pass's graph
+
+    def _backward(self, work: Work) -> torch.Tensor:
+        self.update.optimizer.zero_grad()  # a failed pass, or one of the user's own, may have left gradients
         self.scorer.model.train()
         with self.scorer.active():
             passes = self.scorer.passes(work.micro_batches)
-            total = self.layout.backpropagate(passes, self.loss_scale.factor / work.target_tokens)
-        return sum(self.world.gather_over_data(total)) / work.target_tokens
-
-    def _update(self, step: int, loss: float) -> float | None:
-        """Apply the gradients and return their norm, or None if fp16 overflowed and the step was skipped."""
-        if not math.isfinite(loss):
-            raise self._diverged(step, f"loss is {loss}")
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        scale = self.loss_scale.factor
-        norm = self.layout.gradient_norm(parameters, self.world) / scale
-        if not math.isfinite(norm):
-            if not self.loss_scale.back_off():
-                raise self._diverged(step, f"gradient's norm is {norm}")
-            log.warning(
-                f"fp16 overflowed, so step {step} is skipped. The loss scale is now {self.loss_scale.factor:g}."
-            )
-            return None
-        if self.clip_norm is not None and norm > self.clip_norm:
-            scale *= norm / self.clip_norm
-        gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        if gradients and scale != 1:
-            torch._foreach_div_(gradients, scale)
-        self.optimizer.step()
-        self.loss_scale.count_good_step()
-        return norm
-
-    def _diverged(self, step: int, finding: str) -> TrainingError:
-        precision = ", or use --mixed_precision bf16 or no" if self.loss_scale.enabled else ""
-        return TrainingError(
-            f"At step {step} the {finding}, so no update was made. Lower --lr or add --gradient_clipping{precision}."
-        )
+            return self.layout.backpropagate(passes, self.update.loss_scale.factor / work.target_tokens)
 
 
 def build_step(
@@ -132,13 +125,12 @@ def build_step(
     world: World,
 ) -> TrainingStep:
     optimizer = build_optimizer(scorer.model, settings)
+    clip_norm = settings.gradient_clipping_threshold if settings.gradient_clipping else None
     return TrainingStep(
         scorer=scorer,
         layout=layout,
-        optimizer=optimizer,
+        update=Update(optimizer, LossScale(enabled=precision.compute == torch.float16), clip_norm, layout, world),
         scheduler=build_scheduler(optimizer, settings, steps_per_epoch, total_steps),
-        loss_scale=LossScale(enabled=precision.compute == torch.float16),
-        clip_norm=settings.gradient_clipping_threshold if settings.gradient_clipping else None,
         seed=settings.seed,
         world=world,
     )

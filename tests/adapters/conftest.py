@@ -6,6 +6,7 @@ import pytest
 import finetune
 from tests.adapters.methods import METHODS, TOKENS, MethodOracle
 from tests.export.conftest import export  # noqa: F401
+from tests.support.oracle import trained
 from tests.support.tiny import demo_rows, write_jsonl
 from tests.vision.conftest import vision_settings  # noqa: F401
 
@@ -38,6 +39,12 @@ def finished(short_settings, tiny_model, tmp_path_factory):
         run = finetune.prepare(**settings)
         oracle = MethodOracle(METHODS[name], settings, run, folder / "dense")
         run.train()
-        return SimpleNamespace(settings=settings, folder=folder / "out", run=run, oracle=oracle, lines=oracle.train())
+        lines = oracle.train()
+        weights = {name: weight.detach().clone() for name, weight in trained(oracle.model).items()}
+        # Files and merges are held against peft with the run's own weights, which two trainings' rounding would blur.
+        assert not oracle.model.load_state_dict(trained(run.model), strict=False).unexpected_keys
+        return SimpleNamespace(
+            settings=settings, folder=folder / "out", run=run, oracle=oracle, lines=lines, weights=weights
+        )
 
     return of

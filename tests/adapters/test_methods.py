@@ -36,7 +36,7 @@ def stored(folder):
 def test_it_trains_as_the_oracle_and_loads_in_plain_libraries(finished, name):
     case = finished(name)
     assert_steps_match(metrics(case.folder), case.lines)
-    assert_tensors_match(trained(case.run.model), trained(case.oracle.model))
+    assert_tensors_match(trained(case.run.model), case.weights)
     case.oracle.assert_same_function(case.oracle.load(case.folder))
     if name != "frozen":
         case.oracle.model.save_pretrained("pefts", save_embedding_layers=False)

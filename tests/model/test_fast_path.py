@@ -1,44 +1,24 @@
 import pytest
 import torch
-from torch.nn import functional
 
 import finetune
 from finetune.data.micro_batches import MicroBatch, Segment
-from finetune.model import attention, scorers
-from finetune.model.attention import SampleLayout, per_sample_attention, sdpa_attention
+from finetune.model import attention, fused_layers, scorers
+from finetune.model.execution import Execution
 from finetune.model.precision import Precision
 from finetune.model.scorers import FastScorer
+from tests.support.first_step import assert_first_step_matches
 from tests.support.oracle import Oracle, assert_tensors_match
 from tests.support.runs import LORA, record_gradients
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("window", [None, 1, 7, 150])
-@pytest.mark.parametrize("kernel", ["cpu", "sdpa"])
-def test_attention_kernels_equal_a_dense_masked_attention(kernel, window):
-    lengths = (1, 300, 7, 8, 130)
-    torch.manual_seed(0)
-    inputs = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (6, 2, 2)]
-    sample, position = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), torch.arange(sum(lengths))
-    distance = position[:, None] - position
-    visible = (sample[:, None] == sample) & (distance >= 0) & (distance < (window or sum(lengths)))
-    expected = functional.scaled_dot_product_attention(*inputs, visible, scale=0.3, enable_gqa=True).transpose(1, 2)
-    if kernel == "cpu":
-        layout = SampleLayout(lengths)
-        actual, _ = per_sample_attention(None, *inputs, None, sample_layout=layout, scaling=0.3, sliding_window=window)
-    else:
-        actual = sdpa_attention(*inputs, lengths, 0.3, 0.0, window)
-    upstream = torch.randn_like(expected)
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
-
-
 @pytest.mark.parametrize("training", [True, False])
 def test_editing_a_sample_does_not_move_the_next(settings, training):
     model = finetune.prepare(**settings).model.train(training)
     assert model.config.use_cache, "the setting under which position ids alone leak"
-    scorer = FastScorer(model, model, Precision(torch.float32, torch.float32), 100)
+    scorer = FastScorer(model, model, Precision(torch.float32, torch.float32), Execution(100))
     a, edited, b = (Segment(tokens[:-1], tokens[1:]) for tokens in torch.randint(512, (3, 21)))
     with scorer.active():
         before, after = (scorer.losses(MicroBatch.of([first, b], CPU)) for first in (a, edited))
@@ -48,7 +28,8 @@ def test_editing_a_sample_does_not_move_the_next(settings, training):
 
 def test_only_useful_work_reaches_the_model(settings):
     settings |= {"batching_strategy": "packing", "num_epochs": 1, "micro_batch_tokens": 600, "run_validation": False}
-    run, inputs, head_rows = finetune.prepare(**settings), [], []
+    run, inputs, head_rows, last_rows = finetune.prepare(**settings | {"share_prefixes": False}), [], [], []
+    run.model.model.layers[-1].mlp.up_proj.register_forward_pre_hook(lambda _, given: last_rows.append(len(given[0])))
     run.model.model.embed_tokens.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].numel()))
     linear = run.model.lm_head.forward
     run.model.lm_head.forward = lambda rows: head_rows.append(len(rows)) or linear(rows)
@@ -56,7 +37,7 @@ def test_only_useful_work_reaches_the_model(settings):
     samples = run.train_dataloader.dataset
     assert sum(inputs) == samples.lengths.sum() - len(samples), "every token but the last, which predicts nothing"
     assert max(inputs) <= 600
-    assert sum(head_rows) == sum(label != -100 for sample in samples for label in sample["labels"])
+    assert sum(head_rows) == sum(last_rows) == sum(label != -100 for sample in samples for label in sample["labels"])
 
 
 def test_between_steps_the_model_is_a_stock_one(settings):
@@ -103,15 +84,27 @@ def test_a_faulty_kernel_is_caught(settings, monkeypatch, capsys):
     assert_falls_back(settings, "losses differ", capsys)
 
 
+@pytest.mark.parametrize("fault", ["rotation", "prefixes"])
+def test_a_faulty_optimisation_is_dropped_and_the_rest_stays(settings, monkeypatch, capsys, fault):
+    if fault == "rotation":
+        monkeypatch.setattr(fused_layers, "rotate", lambda query, key, *_: (query, key))
+    else:
+        monkeypatch.setattr(attention._Repeated, "apply", lambda tensor, positions: tensor[:, positions.flip(0)])
+    assert_first_step_matches(settings)
+    log = capsys.readouterr().err
+    assert "without fused layers and shared prefixes" in log and "losses differ" in log and "fast path." in log
+
+
 def test_a_leak_between_samples_is_caught(settings, monkeypatch, capsys):
     right = attention.tiles_of
-    monkeypatch.setattr(attention, "tiles_of", lambda lengths, window: right([sum(lengths)], window))
+    monkeypatch.setattr(attention, "tiles_of", lambda lengths, _, *others: right(*[[sum(lengths)]] * 2, *others))
     assert_falls_back(settings, "one sample affects the next", capsys)
 
 
 def test_a_sliding_window_longer_than_the_probe_is_not_lost(settings, tiny_model, monkeypatch, capsys):
     right = attention.per_sample_attention
-    monkeypatch.setattr(attention, "per_sample_attention", lambda *a, sliding_window, **k: right(*a, **k))
+    for module in (attention, fused_layers):
+        monkeypatch.setattr(module, "per_sample_attention", lambda *a, sliding_window, **k: right(*a, **k))
     assert_falls_back(settings | {"model_name": tiny_model("mistral")}, "sliding window", capsys)
 
 

@@ -148,3 +148,7 @@ def test_no_network(settings):
         unanswered.bind(("127.0.0.1", 0))
         [model] = against_hub(unanswered.getsockname()[1], settings | {"model_name": "someone/model"})
     assert "cannot be reached" in model and "local folder" in model
+
+
+def test_no_kernel_from_the_hub_replaces_a_layer(settings):
+    assert not finetune.prepare(**settings).model.use_kernels

@@ -1,9 +1,13 @@
+from typing import get_args
+
 import pytest
 
 import finetune
-from finetune.model import cpu_attention, head
+from finetune.config.schema import Optimization
+from finetune.model import attention, head, tiles
+from tests.support.first_step import assert_first_step_matches, first_step
 from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
-from tests.support.runs import LORA, METHODS, metrics, randomise_adapter, record_gradients
+from tests.support.runs import LORA, METHODS, metrics
 from tests.support.tiny import FAMILIES, write_jsonl
 
 BATCHERS = {
@@ -11,22 +15,6 @@ BATCHERS = {
     "whole": {"batching_strategy": "packing", "batch_size_training": 2},
     "concat": {"batching_strategy": "packing", "packing_style": "concat", "batch_size_training": 2},
 }
-
-
-def first_step(settings):
-    """Our loss and gradients of the first step, then the oracle's."""
-    settings = {**settings, "max_train_step": 1}
-    run = finetune.prepare(**settings)
-    randomise_adapter(run.model)
-    oracle, gradients = Oracle(settings, run), record_gradients(run)
-    run.train()
-    return metrics(settings["output_dir"])[0]["loss"], gradients[0], oracle.backward(0)["loss"], oracle.gradients()
-
-
-def assert_first_step_matches(settings):
-    loss, gradients, expected_loss, expected_gradients = first_step(settings)
-    assert loss == pytest.approx(expected_loss, abs=1e-4)
-    assert_tensors_match(gradients, expected_gradients, relative=True)
 
 
 @pytest.mark.parametrize("batcher", BATCHERS)
@@ -57,6 +45,9 @@ def test_weights_after_two_epochs(settings, method, batcher):
         {"micro_batch_tokens": 400},
         {"batch_size_training": 1, "gradient_accumulation_steps": 4},
         {"fast_path": False},
+        {"share_prefixes": False},
+        {"activation_checkpointing": True, "micro_batch_tokens": 600},
+        *({"disable_optimizations": name} for name in get_args(Optimization)),
     ],
     ids=str,
 )
@@ -66,8 +57,8 @@ def test_execution_does_not_change_the_gradients(settings, execution):
 
 @pytest.mark.parametrize("family", ["smollm", "mistral"])
 def test_recomputed_attention_and_chunked_head(settings, tiny_model, family, monkeypatch):
-    monkeypatch.setattr(cpu_attention, "_LONGEST_KEPT", 10)
-    monkeypatch.setattr(cpu_attention, "_TILE_QUERIES", 16)
+    monkeypatch.setattr(tiles, "LONGEST_KEPT", 10)
+    monkeypatch.setattr(attention, "TILE_QUERIES", 16)
     monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 512 * 7)
     assert_first_step_matches(settings | {"model_name": tiny_model(family)})
 

@@ -126,7 +126,7 @@ def test_running_out_of_memory_names_the_remedies(settings):
 
     run = finetune.prepare(**settings | {"run_validation": False})
     run.model.register_forward_pre_hook(exhaust)
-    with pytest.raises(TrainingError, match=r"Step 1 ran out of memory\. Lower --micro_batch_tokens"):
+    with pytest.raises(TrainingError, match=r"Step 1 ran out of memory.*--activation_checkpointing"):
         run.train()
 
 
@@ -168,7 +168,7 @@ def test_a_model_learns_its_answer_and_to_stop(settings):
     assert run.generate(row["dialogue"]) == results["answers"][0]["after"] == row["summary"]
     assert results["before"]["rougeL"] < 50 and results["rougeL"] == 100
     assert run.evaluate() == {
-        key: results[key] for key in ("eval_loss", "eval_perplexity", "rouge1", "rouge2", "rougeL")
+        key: results[key] for key in ("eval_loss", "eval_perplexity", "rouge1", "rouge2", "rougeL", "exact_match")
     }
 
 

@@ -1,0 +1,148 @@
+"""One process's peak memory by part. The tests hold these sums against what autograd really keeps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from finetune.config.schema import Settings
+from finetune.memory.shape import Shape, Weights, summed
+from finetune.memory.workload import Load
+from finetune.model.cpu_attention import TILE_QUERIES
+from finetune.model.execution import Execution, checkpointed_layers
+from finetune.model.head import rows_per_chunk
+from finetune.model.precision import Precision
+from finetune.parallel.mesh import mesh_shape
+from finetune.parallel.stages import layers_of_stage
+from finetune.parallel.world import World
+
+# Python with its libraries; or CUDA's context and workspaces.
+_RUNTIME = {"cpu": 0.52 * 2**30, "mps": 0.52 * 2**30, "cuda": 2**30}
+_COMPILER = 0.1 * 2**30
+# Allocators leave gaps between the tensors that come and go.
+_GAPS = 1.15
+_MOMENT_BYTES = {"anyprecision": 4, "adamw_8bit": 2.06}
+_INPUT_OF = {"q_proj": "norm", "k_proj": "norm", "v_proj": "norm", "gate_proj": "norm2", "up_proj": "norm2"}
+
+Parts = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    settings: Settings
+    shape: Shape
+    precision: Precision
+    world: World
+
+    def peak(self, execution: Execution, loads: Sequence[Load]) -> Parts:
+        """At the largest micro-batch, on the first or the last stage of a pipeline, whichever needs more."""
+        stages = {0, self.world.stages - 1}
+        estimates = [self._parts(execution, load, stage) for load in sorted(set(loads)) for stage in stages]
+        return max(estimates, key=lambda parts: sum(parts.values()))
+
+    def _parts(self, execution: Execution, load: Load, stage: int) -> Parts:
+        settings, shape, world = self.settings, self.shape, self.world
+        on_host, is_last = world.device.type == "cpu", stage == world.stages - 1
+        layers = [shape.layers[number] for number in layers_of_stage(len(shape.layers), stage, world.stages)]
+        ends = [shape.embedding] * (stage == 0 or shape.is_tied) + [shape.head] * is_last
+        held = summed([*layers, *ends, shape.rest])
+        shards = mesh_shape(settings.fsdp_config, world).shards if settings.enable_fsdp else 1
+        is_offloaded = settings.enable_fsdp and settings.fsdp_config.fsdp_cpu_offload and not on_host
+        share = 0 if is_offloaded else 1 / (shards * world.tensor_size)
+
+        stored = self.precision.weights.itemsize
+        trained = held.trained * (4 if settings.use_peft else stored) * share
+        moments = _MOMENT_BYTES.get(settings.optimizer)
+        optimizer = held.trained * moments * share if moments else 2 * trained
+        parts = {
+            "weights": (held.frozen * stored + held.packed_bytes) * share + trained,
+            # DDP sums in buckets of its own, beside the gradients that accumulate.
+            "gradients": trained
+            * (2 if world.data_size > 1 and not (settings.enable_fsdp or world.splits_model) else 1),
+            "optimizer": optimizer,
+            "activations": _GAPS * self._activations(execution, load, layers, min(load.passes, world.stages - stage)),
+            "head": _GAPS * self._head(execution, load) * is_last,
+            "runtime": _RUNTIME[world.device.type] + _COMPILER * (on_host and execution.compile_cache is not None),
+        }
+        if settings.enable_fsdp:
+            parts["gathered"] = self._gathered(layers, ends) / world.tensor_size
+        elif load.passes == 1 and not on_host:  # the gradients then appear while the activations go
+            parts["activations"] = max(parts["activations"] - trained, 0)
+        if world.device.type != "cuda" and (settings.save_model or settings.save_steps):
+            parts["checkpoint"] = trained + (
+                held.trained * 8 * share if settings.optimizer == "adamw_8bit" else optimizer
+            )
+        return {name: round(size) for name, size in parts.items()}
+
+    def _gathered(self, layers: list[Weights], ends: list[Weights]) -> float:
+        """FSDP's whole copies: the root, the blocks in use and in transit, and one block's gradient with its buffer."""
+        computed = self.precision.compute.itemsize
+        root = summed([self.shape.rest, *ends * self.shape.is_tied])
+        blocks = layers + ends * (not self.shape.is_tied)
+        sizes = sorted(block.dense * computed + block.packed_bytes for block in blocks)
+        in_use = sum(sizes[-2:] if self.settings.fsdp_config.reshards else sizes) + sizes[-1]
+        return root.dense * computed + in_use + max(block.trained for block in [root, *blocks]) * (computed + 4)
+
+    def _activations(self, execution: Execution, load: Load, layers: list[Weights], in_flight: int) -> float:
+        shape, computed, split = self.shape, self.precision.compute.itemsize, self.world.tensor_size
+        recomputed = checkpointed_layers(execution.checkpointed_part, len(layers))
+        of_layer = self.kept_by_layer(execution, load)
+        kept = (len(layers) - recomputed) * of_layer + recomputed * load.tokens * shape.hidden * self._residual
+        in_backward = load.tokens * (4 * shape.mlp * computed / split + 4 * shape.hidden * 4)
+        in_backward += 3 * TILE_QUERIES * shape.heads * load.longest * computed / split
+        unpacked = 2 * shape.largest_matrix * 4 * bool(self.settings.quantization)
+        return kept * in_flight + of_layer * bool(recomputed) + in_backward + unpacked
+
+    def kept_by_layer(self, execution: Execution, load: Load) -> float:
+        """What the backward pass needs of one layer."""
+        settings, shape, computed, split = (
+            self.settings,
+            self.shape,
+            self.precision.compute.itemsize,
+            self.world.tensor_size,
+        )
+        is_fused = settings.fast_path and "fused_layers" not in execution.disabled
+        on_host, lora = self.world.device.type == "cpu", shape.lora
+        inputs = {_INPUT_OF.get(name, name): widths[0] for name, widths in shape.adapted.items()}
+        if not settings.use_peft:
+            inputs = {"norm": shape.hidden, "norm2": shape.hidden, "o_proj": shape.query, "down_proj": shape.mlp}
+        widths = shape.query + 2 * shape.mlp + (shape.query + shape.key) * shape.norms_heads
+        widths += shape.query * ("o_proj" in inputs or not (on_host and settings.fast_path))
+        inputs.pop("o_proj", None)
+        others = 2 * shape.hidden * self._residual
+        if not is_fused:
+            widths += shape.mlp
+            others = 2 * shape.hidden * (4 + self._residual * (not settings.use_peft))
+        if lora and lora.lora_dropout:  # each adapter keeps its own input, and a mask
+            others += sum(width for width, _ in shape.adapted.values()) * (computed + (computed if on_host else 1))
+        elif not is_fused or settings.quantization or split > 1 or (lora and lora.use_dora):
+            widths += sum(inputs.values())
+        if lora:
+            widths += (
+                lora.r * len(shape.adapted) + 3 * sum(width for _, width in shape.adapted.values()) * lora.use_dora
+            )
+        elements = load.tokens * widths + load.keys * 2 * shape.key
+        if on_host and settings.fast_path:
+            elements += shape.heads * (load.kept_pairs + load.tokens * TILE_QUERIES // 2 * bool(load.kept_pairs))
+        layer = shape.layers[-1]
+        if not settings.enable_fsdp and computed != 4:  # matrices in fp32 are kept as they were cast
+            elements += layer.trained * (settings.use_peft or self._residual == 4) + layer.frozen * (
+                self._residual == 4
+            )
+        return elements * computed / split + load.tokens * others
+
+    def _head(self, execution: Execution, load: Load) -> float:
+        shape, computed = self.shape, self.precision.compute.itemsize
+        rows = min(load.targets, rows_per_chunk(shape.vocabulary, self.world.device))
+        is_fused = self.settings.fast_path and "fused_loss" not in execution.disabled and self.world.tensor_size == 1
+        logits = rows * (computed + 4 + computed * (computed != 4) if is_fused else computed + 12)
+        if not self.settings.fast_path:
+            logits = load.tokens * 2 * computed + load.targets * 12
+        matrix = 4 * shape.trains_head + computed * (self._residual != computed)
+        return shape.vocabulary * (logits + shape.hidden * matrix) / self.world.tensor_size
+
+    @property
+    def _residual(self) -> int:
+        """The bytes of a number between the layers, which has the embedding's dtype."""
+        dtype: torch.dtype = self.precision.compute if self.settings.enable_fsdp else self.precision.weights
+        return dtype.itemsize

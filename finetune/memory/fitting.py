@@ -1,0 +1,153 @@
+"""Choosing the fastest execution that fits, and the settings that would fit if none does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from transformers import PretrainedConfig
+
+from finetune.config.command_line import as_flags
+from finetune.config.schema import Settings
+from finetune.data.cache import cache_root
+from finetune.memory.estimate import Footprint, Parts
+from finetune.memory.shape import shape_of
+from finetune.memory.workload import Workload
+from finetune.model.adapters import lora_config
+from finetune.model.architectures import sees_images
+from finetune.model.execution import Execution, usual_execution
+from finetune.model.precision import choose_precision
+from finetune.parallel.world import World
+
+_HEADROOM = 0.9
+# Below this many tokens, matrix products lose more than recomputing the layers costs.
+_SMALLEST_BUDGET = {"cpu": 256, "mps": 512, "cuda": 1024}
+_MOST_PROCESSES = 1024
+# Compiling takes about a minute and saves some percent. The speeds are rough, and in FLOP/s: a thread's, or a GPU's.
+_SECONDS_THAT_REPAY_COMPILING = 1200
+_SPEED = {"cpu": 6e10, "cuda": 4e13}
+_SPEED_UP_OF_16_BITS = 4
+
+
+@dataclass(frozen=True)
+class Fit:
+    execution: Execution
+    parts: Parts
+    fits: bool
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Job:
+    footprint: Footprint
+    config: PretrainedConfig
+    workload: Workload
+    tokens: int  # of the whole run
+    capacity: int
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        config: PretrainedConfig,
+        adapter: PeftConfig | None,
+        world: World,
+        workload: Workload,
+        tokens: int,
+        capacity: int,
+    ) -> "Job":
+        shape, precision = shape_of(settings, config, adapter), choose_precision(settings, world.device)
+        return cls(Footprint(settings, shape, precision, world), config, workload, tokens, capacity)
+
+    def fit(self) -> Fit:
+        """The first execution that fits, or else the leanest."""
+        for execution in self._executions():
+            parts = self.footprint.peak(execution, self.workload.loads(execution.token_budget, execution.least_saving))
+            if fits := sum(parts.values()) <= _HEADROOM * self.capacity:
+                break
+        return Fit(execution, parts, fits)
+
+    def remedies(self) -> list[dict[str, Any]]:
+        """The least change that fits on these processes; and the fewest processes on which nothing else changes."""
+        world, found = self.footprint.world, []
+        sizes = [world.size * 2**power for power in range(1, 11) if world.size * 2**power <= _MOST_PROCESSES]
+        on_more = [({"enable_fsdp": True}, size) for size in sizes if world.device.type == "cuda"]
+        for options in ([(changes, world.size) for changes in self._changes()], on_more):
+            for changes, size in options:
+                if (fit := self._with(changes, size).fit()).fits:
+                    flags = {name: value for name, value in changes.items() if value != self._value(name)}
+                    found.append({"flags": as_flags(flags), "world_size": size, "peak_memory_bytes": fit.peak})
+                    break
+        return found
+
+    def _executions(self) -> Iterator[Execution]:
+        """From the fastest to the leanest, within what the settings leave open."""
+        settings, device = self.footprint.settings, self.footprint.world.device
+        execution = usual_execution(settings, device)
+        if sees_images(self.config) or not settings.fast_path:
+            execution = Execution(1, execution.checkpointed_part)
+        elif settings.compile == "true" or (settings.compile == "auto" and self._repays_compiling()):
+            execution = replace(execution, compile_cache=cache_root(settings.cache_dir) / "compiled")
+        budget_is_open = not settings.micro_batch_tokens and execution.token_budget > 1
+        if budget_is_open:
+            execution = replace(execution, token_budget=self._budget_for_prefixes(execution))
+        yield execution
+        while budget_is_open and execution.token_budget > _SMALLEST_BUDGET[device.type]:
+            yield (execution := replace(execution, token_budget=execution.token_budget // 2))
+        if settings.activation_checkpointing == "auto" and not settings.enable_fsdp:
+            layers = len(self.footprint.shape.layers)
+            for count in range(1, layers + 1):
+                yield (execution := replace(execution, checkpointed_part=count / layers))
+        if budget_is_open:
+            yield replace(execution, token_budget=_SMALLEST_BUDGET[device.type] // 4)
+
+    def _budget_for_prefixes(self, execution: Execution) -> int:
+        """A long prefix needs room for several continuations beside it."""
+        budgets = [execution.token_budget * factor for factor in (1, 2, 4, 8)]
+        computed = [1 - self.workload.shared_part(budget, execution.least_saving) for budget in budgets]
+        return next(budget for budget, part in zip(budgets, computed, strict=True) if part <= 1.2 * min(computed))
+
+    def _repays_compiling(self) -> bool:
+        footprint, world = self.footprint, self.footprint.world
+        if world.device.type not in _SPEED:
+            return False
+        speed = _SPEED[world.device.type] * (torch.get_num_threads() if world.device.type == "cpu" else 1)
+        speed *= _SPEED_UP_OF_16_BITS if footprint.precision.compute != torch.float32 else 1
+        weights = footprint.shape.weights
+        per_token = 4 * (weights.frozen + 2 * weights.packed_bytes) + 6 * weights.trained
+        return per_token * self.tokens / (speed * world.size) > _SECONDS_THAT_REPAY_COMPILING
+
+    def _changes(self) -> Iterator[dict[str, Any]]:
+        """Those that leave the result as it is come first."""
+        settings, world = self.footprint.settings, self.footprint.world
+        changes: dict[str, Any] = {"micro_batch_tokens": 0, "activation_checkpointing": "auto"}
+        if settings.enable_fsdp:
+            changes["activation_checkpointing"] = "auto" if settings.checkpoints_activations else "true"
+        yield changes
+        can_shard = settings.quantization != "8bit" and settings.peft_method == "lora"
+        if can_shard and world.data_size > 1:
+            yield (changes := changes | {"enable_fsdp": True})
+        if not settings.use_peft:
+            yield changes | {"optimizer": "adamw_8bit"}
+            yield changes | {"optimizer": "adamw_8bit", "model_dtype": "bf16"}
+            yield (changes := changes | {"use_peft": True, "freeze_layers": False, "freeze_LLM_only": False})
+        if world.tensor_size == 1:
+            yield changes | {"quantization": "4bit"}
+
+    def _value(self, name: str) -> Any:
+        return getattr(self.footprint.settings, name)
+
+    def _with(self, changes: dict[str, Any], processes: int) -> "Job":
+        before = self.footprint
+        settings, world, shape = (
+            before.settings.model_copy(update=changes),
+            replace(before.world, size=processes),
+            before.shape,
+        )
+        if changes.keys() & {"use_peft", "quantization"}:
+            shape = shape_of(settings, self.config, shape.lora or lora_config(settings))
+        return replace(self, footprint=Footprint(settings, shape, choose_precision(settings, world.device), world))

@@ -1,0 +1,83 @@
+"""What one process is given to compute, judged from a few of an epoch's steps."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from finetune.data.loader import BatchLoader
+from finetune.data.micro_batches import Segment, branches_in, cut_by_budget, segments_of
+from finetune.data.samples import NO_LOSS, Samples
+from finetune.data.schedule import Schedule
+from finetune.model.tiles import LONGEST_KEPT
+
+_STEPS_LOOKED_AT = 24
+
+
+class Load(NamedTuple):
+    """One micro-batch."""
+
+    tokens: int
+    keys: int  # with each shared token counted for every sample that has it
+    targets: int
+    kept_pairs: int  # of a query and a key that it sees, in the samples whose probabilities are kept
+    longest: int
+    passes: int  # in its step
+
+    @classmethod
+    def of(cls, group: list[Segment], least_saving: float, passes: int) -> Self:
+        branches = branches_in(group, least_saving)
+        return cls(
+            tokens=sum(length - shared for _, shared, length in branches),
+            keys=sum(length for _, shared, length in branches if length > shared),
+            targets=sum(int((segment.shift_labels != NO_LOSS).sum()) for segment in group),
+            kept_pairs=sum((length**2 - shared**2) // 2 for _, shared, length in branches if length <= LONGEST_KEPT),
+            longest=max(length for *_, length in branches),
+            passes=passes,
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    samples: Samples
+    schedule: Schedule
+    data_ranks: int
+    passes_wanted: int
+    _cuts: dict[tuple[int, float], list[list[Load]]] = field(default_factory=dict)
+
+    @cached_property
+    def _steps(self) -> list[int]:
+        """Evenly spaced ones, then those with the most tokens and with the longest sample."""
+        rows, size, count = self.schedule.epoch(0), self.schedule.batching.rows_per_step, self.schedule.steps_per_epoch
+        lengths, firsts = rows.stops - rows.starts, rows.edges[:-1:size]
+        spaced = np.linspace(0, count - 1, min(count, _STEPS_LOOKED_AT)).round().astype(int).tolist()
+        return [
+            *spaced,
+            int(np.add.reduceat(lengths, firsts).argmax()),
+            int(np.maximum.reduceat(lengths, firsts).argmax()),
+        ]
+
+    @cached_property
+    def _segments(self) -> list[list[Segment]]:
+        """The first rank's, which is dealt each step's longest row."""
+        loader = BatchLoader(self.samples, self.schedule, 1, 0, 0, self.data_ranks)
+        read = {index: list(segments_of(loader.step_batches(index))) for index in set(self._steps)}
+        return [read[index] for index in self._steps]
+
+    def loads(self, budget: int, least_saving: float) -> list[Load]:
+        return [load for step in self._cut(budget, least_saving) for load in step] or [Load(1, 1, 1, 0, 1, 1)]
+
+    def shared_part(self, budget: int, least_saving: float) -> float:
+        """Of the tokens that would go through the model, those that need not."""
+        computed = sum(load.tokens for step in self._cut(budget, least_saving)[:-2] for load in step)
+        whole = sum(len(segment.input_ids) for step in self._segments[:-2] for segment in step)
+        return 1 - computed / whole if whole else 0.0
+
+    def _cut(self, budget: int, least_saving: float) -> list[list[Load]]:
+        if (budget, least_saving) not in self._cuts:
+            cuts = (cut_by_budget(step, budget, self.passes_wanted, least_saving) for step in self._segments)
+            self._cuts[budget, least_saving] = [
+                [Load.of(group, least_saving, len(cut)) for group in cut] for cut in cuts
+            ]
+        return self._cuts[budget, least_saving]

@@ -1,0 +1,199 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+import finetune
+from finetune.cli import run_command
+from finetune.memory import capacity, estimate
+from finetune.model.work import divide_work
+from tests.support.first_step import assert_first_step_matches
+from tests.support.kept import kept_bytes
+from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
+from tests.support.runs import LORA, flags, metrics
+
+GIB = 2**30
+# Meta's published count for Llama 3.1 8B, which these sizes must give.
+LLAMA_8B, PARAMETERS = (
+    {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+    },
+    8_030_261_248,
+)
+
+
+@pytest.fixture
+def plan(capsys):
+    def of(settings, *arguments):
+        capsys.readouterr()
+        assert run_command(["plan", *flags(settings), *arguments, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return of
+
+
+@pytest.fixture
+def large(settings):
+    AutoConfig.for_model("llama", **LLAMA_8B).save_pretrained("large")
+    given = {"model_name": "large", "tokenizer_name": settings["model_name"], "dataset": settings["dataset"]}
+    return given | {"device_memory": "80GB"}
+
+
+KINDS = {
+    "full": {},
+    "mixed": {"mixed_precision": "bf16"},
+    "lora": LORA,
+    "dropout": {"use_peft": True, "mixed_precision": "bf16"},
+    "qlora": LORA | {"quantization": "4bit"},
+    "unfused": LORA | {"disable_optimizations": "fused_layers"},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_parts_are_what_a_real_step_holds(settings, tiny_model, kind, plan, monkeypatch):
+    settings |= {
+        "model_name": tiny_model("awkward_tied"),
+        "batch_size_training": 11,
+        "micro_batch_tokens": 4000,
+    } | KINDS[kind]
+    foretold, formula = [], estimate.Footprint.kept_by_layer
+    monkeypatch.setattr(estimate.Footprint, "kept_by_layer", lambda *given: foretold.append(formula(*given)) or 0)
+    parts = plan(settings)["memory"]["parts"]
+    run = finetune.prepare(**settings | {"max_train_step": 1, "run_validation": False})
+    step, layer = run._loop.step, run.model.get_decoder().layers[1]
+    stock_forward, kept = layer.forward, []
+
+    def measured(*arguments, **keywords):
+        kept.append(kept_bytes(lambda: stock_forward(*arguments, **keywords), run.model.parameters()))
+        return stock_forward(*arguments, **keywords)
+
+    layer.forward = measured
+    run.model.train()
+    with step.scorer.active():
+        step.scorer.losses(*divide_work(run.train_dataloader.step_batches(0), step.scorer, 1, step.world).micro_batches)
+    assert foretold[0] == pytest.approx(kept[0], rel=0.05)
+
+    run.train()
+    moments = [state[name] for state in run.optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    for name, tensors in {
+        "weights": run.model.parameters(),
+        "gradients": trained(run.model).values(),
+        "optimizer": moments,
+    }.items():
+        assert parts[name] == sum(tensor.nbytes for tensor in tensors), name
+
+
+def test_a_large_model_on_other_machines_needs_only_its_config(large, plan):
+    planned = plan(large, "--enable_fsdp", "--world_size", "8")
+    memory = planned["memory"]
+    assert (memory["device"], memory["available_bytes"], memory["fits"]) == ("cuda", 80e9, True)
+    assert [memory["parts"][name] for name in ("weights", "gradients", "optimizer")] == [
+        PARAMETERS * size / 8 for size in (4, 4, 8)
+    ]
+    assert planned["peak_memory_bytes"] == sum(memory["parts"].values())
+    split = plan(large, "--tensor_parallel", "2", "--pipeline_parallel", "4")["memory"]["parts"]
+    assert split["weights"] == pytest.approx(4 * (PARAMETERS + 2 * 128256 * 4096) / 8, rel=1e-4), (
+        "an end is not shared out"
+    )
+
+
+@pytest.mark.parametrize(
+    ("memory", "processes", "cheapest"),
+    [
+        ("80GB", 8, "--enable_fsdp true"),
+        ("24GB", 1, "--use_peft true"),
+        ("12GB", 1, "--use_peft true --quantization 4bit"),
+    ],
+)
+def test_it_names_the_cheapest_settings_that_fit(large, plan, memory, processes, cheapest):
+    large |= {"device_memory": memory, "world_size": processes}
+    found = plan(large)["memory"]
+    assert not found["fits"] and found["would_fit"][0]["flags"] == cheapest
+    for way in found["would_fit"][: 1 + (memory == "24GB")]:
+        changed = plan(large | {"world_size": way["world_size"]}, *shlex.split(way["flags"]))
+        assert changed["memory"]["fits"] and changed["peak_memory_bytes"] == pytest.approx(
+            way["peak_memory_bytes"], rel=0.1
+        )
+
+
+def test_less_memory_takes_smaller_micro_batches_and_then_recomputes_layers(settings, plan, monkeypatch):
+    monkeypatch.setitem(estimate._RUNTIME, "cpu", 10**6)
+    choices, planned = [], plan(settings)
+    while planned["memory"]["fits"]:
+        choices.append((-planned["execution"]["micro_batch_tokens"], planned["execution"]["checkpointed_layers"]))
+        limit, planned = (
+            planned["memory"]["available_bytes"],
+            plan(settings | {"device_memory": int(planned["peak_memory_bytes"] / 0.901)}),
+        )
+    assert choices == sorted(choices) and (choices[0], choices[-1]) == ((-2048, 0), (-256, 2))
+    assert_first_step_matches(settings | {"device_memory": limit})
+    stored = json.loads(Path("out/run.json").read_text())["execution"]
+    assert (stored["micro_batch_tokens"], stored["checkpointed_layers"]) == (256, 2)
+
+
+def test_only_the_chosen_layers_are_recomputed(settings, tiny_model, plan, monkeypatch):
+    monkeypatch.setattr(
+        estimate.Footprint, "peak", lambda _, execution, __: {"all": GIB * (execution.checkpointed_part < 0.5)}
+    )
+    run = finetune.prepare(**settings | {"model_name": tiny_model("awkward_tied"), "device_memory": "1GB"})
+    assert [layer.gradient_checkpointing for layer in run.model.model.layers] == [True, True, False]
+
+
+def test_training_warns_before_it_loads_a_model_that_cannot_fit(large, capsys):
+    Path("large/model.safetensors").write_bytes(b"")
+    assert run_command(flags(large | {"device_memory": "24GiB", "device": "cpu"})) == 2
+    said = capsys.readouterr().err
+    assert said.index("The job is unlikely to fit") < said.index("It would fit with: --use_peft") < said.index("error:")
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": 2 * GIB, "job/step/memory.max": "max"}),
+        ("0::/seen/from/outside", {"memory.max": 2 * GIB}),
+        (
+            "5:cpu:/x\n4:memory:/job",
+            {"memory/job/memory.limit_in_bytes": 2 * GIB, "memory/memory.limit_in_bytes": 2**63},
+        ),
+    ],
+)
+def test_a_containers_limit_is_shared_by_its_processes(own, files, monkeypatch):
+    for name, content in {"own": own, **files}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{content}\n")
+    monkeypatch.setattr(capacity, "_OWN_GROUPS", Path("own"))
+    monkeypatch.setattr(capacity, "_GROUPS", Path())
+    assert capacity.capacity(torch.device("cpu"), 2) == GIB
+
+
+@pytest.mark.parametrize("value", ["80", "plenty"])
+def test_a_size_needs_its_unit(settings, value, capsys):
+    assert run_command(["plan", *flags(settings), "--device_memory", value]) == 2
+    assert "--device_memory cannot be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("layout", [{}, {"enable_fsdp": True}], ids=["plain", "fsdp"])
+def test_a_step_that_runs_out_of_memory_starts_over_and_gives_the_same_update(settings, layout, capsys):
+    settings |= {"micro_batch_tokens": 800, "run_validation": False}
+    oracle, run = Oracle(settings, finetune.prepare(**settings)), finetune.prepare(**settings | layout)
+    passes, longest = [], run.train_dataloader.dataset.lengths.max()
+
+    def fail_late(gradient):
+        """In the backward pass of the second micro-batch, when gradients have already been summed."""
+        passes.append(gradient.shape[1])
+        if len(passes) > 1 and passes[-1] > longest:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    run.model.model.layers[0].register_forward_hook(lambda _, __, output: output.register_hook(fail_late) and None)
+    run.train()
+    assert "Step 1 ran out of memory. It starts over" in capsys.readouterr().err
+    assert_steps_match(metrics("out"), oracle.train())
+    assert_tensors_match(dict(finetune.full_parameters(run.model)), trained(oracle.model))

@@ -1,0 +1,110 @@
+import pytest
+import torch
+from torch.nn import functional
+
+import finetune
+from finetune.data.micro_batches import MicroBatch, Segment
+from finetune.model import attention, gpu_attention, scorers, startup_check
+from finetune.model.attention import SampleLayout, per_sample_attention
+from tests.support.first_step import assert_first_step_matches
+from tests.support.kept import kept_bytes
+
+CPU = torch.device("cpu")
+
+
+def flash_by_its_definition(query, key, value, query_totals, key_totals, most_queries, most_keys, **options):
+    """FlashAttention 2's variable-length call: the window is measured from the diagonal that ends bottom right."""
+    assert query_totals.dtype == key_totals.dtype == torch.int32
+    assert (most_queries, most_keys) == (query_totals.diff().max(), key_totals.diff().max())
+    (left, right), outputs = options.pop("window_size"), []
+    splits = [query.split(query_totals.diff().tolist()), *(x.split(key_totals.diff().tolist()) for x in (key, value))]
+    for sample in zip(*splits, strict=True):
+        queries, keys = len(sample[0]), len(sample[1])
+        visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries + right)
+        visible = visible if left < 0 else visible.triu(keys - queries - left)
+        by_head = (each.transpose(0, 1) for each in sample)
+        outputs.append(functional.scaled_dot_product_attention(*by_head, visible, **options).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def batch_of(samples, device=CPU):
+    segments = [Segment(*[torch.tensor(tokens)] * 2) for tokens in samples]
+    return MicroBatch.of(segments, device, least_saving=0)
+
+
+def dense_visibility(batch, samples, window):
+    """Each flat token stands for one distinct prefix, and sees the tokens that stand for its own prefixes."""
+    prefixes = [tuple(tokens[: stop + 1]) for tokens in samples for stop in range(len(tokens))]
+    place = dict(zip(prefixes, batch.target_positions.tolist(), strict=True))
+    assert sorted(place.values()) == list(range(batch.input_ids.numel()))
+    visible = torch.zeros(len(place), len(place), dtype=torch.bool)
+    for tokens in samples:
+        path = [place[tuple(tokens[: stop + 1])] for stop in range(len(tokens))]
+        for depth, own in enumerate(path):
+            visible[own, path[max(0, depth + 1 - (window or len(path))) : depth + 1]] = True
+    return visible
+
+
+SAMPLES = {
+    "apart": [[number] * length for number, length in enumerate((1, 300, 7, 8, 130))],
+    "shared": [[1] * 200 + [2] * 150, [3] * 5, [1] * 200 + [2] * 9 + [4] * 140, [1] * 30, [1] * 30 + [5], [3] * 5],
+}
+
+
+@pytest.mark.parametrize("window", [None, 1, 7, 150])
+@pytest.mark.parametrize("samples", SAMPLES)
+@pytest.mark.parametrize("kernel", ["cpu", "sdpa", "flash's arguments", pytest.param("flash", marks=pytest.mark.gpu)])
+def test_each_kernel_equals_a_dense_masked_attention(kernel, samples, window, monkeypatch):
+    device, dtype, noise = (torch.device("cuda"), torch.half, 2e-2) if kernel == "flash" else (CPU, torch.float32, 1e-5)
+    batch = batch_of(SAMPLES[samples], device)
+    if kernel == "sdpa":
+        monkeypatch.setattr(gpu_attention, "_TILE_QUERIES", 100)
+        monkeypatch.setattr("finetune.model.tiles.LONGEST_KEPT", 200)
+
+        def through_sdpa(query, key, value, _, scale):
+            return gpu_attention.sdpa_attention(query, key, value, batch.lengths, batch.key_lengths, scale, 0, window)
+
+        monkeypatch.setattr(attention, "cpu_attention", through_sdpa)
+    elif kernel == "flash's arguments":
+        monkeypatch.setattr(gpu_attention, "varlen_attn", flash_by_its_definition)
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, batch.input_ids.numel(), 8, requires_grad=True) for heads in (6, 2, 2)]
+    visible = dense_visibility(batch, SAMPLES[samples], window)
+    expected = functional.scaled_dot_product_attention(*inputs, visible, scale=0.3, enable_gqa=True).transpose(1, 2)
+    options = {"sample_layout": SampleLayout(batch, flash="flash" in kernel), "scaling": 0.3, "sliding_window": window}
+    actual = per_sample_attention(None, *(each.to(device, dtype) for each in inputs), None, **options)[0].cpu().float()
+    upstream = torch.randn_like(expected)
+    found, wanted = ((output, torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected))
+    torch.testing.assert_close(found, wanted, atol=noise, rtol=noise)
+
+
+@pytest.mark.parametrize(("dropout", "window"), [(0.0, None), (0.1, None), (0.1, 600)], ids=["cpu", "sdpa", "window"])
+def test_a_long_sample_keeps_memory_in_proportion_to_its_length(dropout, window):
+    def kept(length):
+        inputs = [torch.randn(1, 1, length, 4, requires_grad=True) for _ in range(3)]
+        options = {"sample_layout": SampleLayout(batch_of([[1] * length])), "sliding_window": window}
+        return kept_bytes(lambda: per_sample_attention(None, *inputs, None, dropout=dropout, **options))
+
+    assert kept(4096) <= 2 * kept(2048) < 2048**2
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_flash_attention_is_checked_at_the_start_and_dropped_alone(settings, monkeypatch, capsys, works):
+    calls = []
+
+    def flash(*arguments, **options):
+        calls.append(torch.is_grad_enabled())
+        return flash_by_its_definition(*arguments, **options) * (1 if works else 1.1)
+
+    monkeypatch.setattr(gpu_attention, "varlen_attn", flash)
+    for module in (scorers, startup_check):
+        monkeypatch.setattr(module, "has_flash", lambda *_: True)
+    assert_first_step_matches(settings)
+    assert any(calls) == works
+    assert ("Training goes without flash attention, which" in capsys.readouterr().err) != works
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_nothing_is_dropped(settings, capsys):
+    finetune.main(**settings | {"device": "cuda", "mixed_precision": "auto", "compile": True})
+    assert "warning" not in capsys.readouterr().err
