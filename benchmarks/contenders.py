@@ -4,30 +4,13 @@ import json
 import resource
 import sys
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-SAMPLES_PER_STEP = 8
-LEARNING_RATE = 3e-4
-LORA: dict[str, Any] = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
-
-
-@dataclass(frozen=True)
-class Job:
-    model: str
-    dataset: str
-    warmup: int
-    steps: int
-    scratch: str
-
-    @property
-    def rows_file(self) -> Path:
-        return Path(self.scratch, "rows.json")
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
+from benchmarks.flops import matmul_peak
+from benchmarks.works import LORA, Job
 
 
 @dataclass(frozen=True)
@@ -40,9 +23,25 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-OURS = "finetune"
+def _ours(*disabled: str, **settings: Any) -> Contender:
+    return Contender("finetune", options={"compile": False, "disable_optimizations": disabled or None} | settings)
+
+
+OURS, LEAN = "finetune", "finetune-lean"
+# Each adds one optimisation to the one before it.
+LADDER = {
+    "stock-forward": _ours("kept_memory", fast_path=False),
+    "+flat-batches": _ours("kept_memory", "fused_layers", "fused_loss", share_prefixes=False),
+    "+kept_memory": _ours("fused_layers", "fused_loss", share_prefixes=False),
+    "+fused_layers": _ours("last_layer_rows", "fused_loss", share_prefixes=False),
+    "+last_layer_rows": _ours("fused_loss", share_prefixes=False),
+    "+fused_loss": _ours(share_prefixes=False),
+    "+share_prefixes": _ours(),
+}
 CONTENDERS = {
-    OURS: Contender("finetune"),
+    **LADDER,
+    OURS: _ours(compile=True),
+    LEAN: _ours(micro_batch_tokens=256),
     "trainer-eager": Contender("trainer", "eager"),
     "trainer-sdpa": Contender("trainer", "sdpa"),
     "trl-eager": Contender("trl", "eager"),
@@ -53,57 +52,25 @@ CONTENDERS = {
     "trl-eager-batch8": Contender("trl", "eager", 8),
     "trl-sdpa-padding-free": Contender("trl", "sdpa", 8, {"padding_free": True, "max_length": None}),
     "trainer-eager-our-malloc": Contender(
-        "trainer", "eager", environment={"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**28)}
+        "trainer", "eager", environment={"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_THRESHOLD_": str(2**28)}
     ),
 }
 USUAL_PEERS = ["trainer-eager", "trainer-sdpa", "trl-eager", "trl-sdpa"]
 
 
-def our_settings(job: Job) -> dict[str, Any]:
-    """The work is spelled out. Every execution setting keeps its default."""
-    return {
-        "model_name": job.model,
-        "dataset": job.dataset,
-        "batching_strategy": "padding",
-        "batch_size_training": SAMPLES_PER_STEP,
-        "max_train_step": job.warmup + job.steps,
-        "lr": LEARNING_RATE,
-        "lr_scheduler": "constant",
-        "mixed_precision": "bf16",
-        "use_peft": True,
-        "lora_config": LORA,
-        "run_validation": False,
-        "save_model": False,
-        "output_dir": str(Path(job.scratch, OURS)),
-        "overwrite_output_dir": True,
-    }
-
-
-def write_rows(job: Job) -> None:
-    """Store the samples that finetune will train on, in its order, for the peers."""
+def run_ours(job: Job, contender: Contender) -> dict[str, float]:
     import finetune
 
-    loader = finetune.prepare(**our_settings(job)).train_dataloader
-    rows = []
-    for index in range(job.warmup + job.steps):
-        [batch] = loader.step_batches(index)
-        for ids, labels, mask in zip(batch["input_ids"], batch["labels"], batch["attention_mask"].bool(), strict=True):
-            rows.append({"input_ids": ids[mask].tolist(), "labels": labels[mask].tolist()})
-    job.rows_file.write_text(json.dumps(rows))
-
-
-def run_ours(job: Job) -> dict[str, float]:
-    import finetune
-
-    run = finetune.prepare(**our_settings(job))
+    run = finetune.prepare(**job.settings() | contender.options)
     step_ends: list[float] = []
-    run.optimizer.register_step_post_hook(lambda *_: step_ends.append(_now()))
+    run.optimizer.register_step_post_hook(lambda *_: step_ends.append(_now(job, len(step_ends) + 1)))
     metrics = Path(run.train()["output_dir"], "metrics.jsonl").read_text().splitlines()
     timed = [json.loads(line) for line in metrics][job.warmup :]
     return {
         "seconds": step_ends[-1] - step_ends[job.warmup - 1],
         "tokens": sum(step["tokens"] for step in timed),
         "loss": fmean(step["loss"] for step in timed),
+        "compile_seconds": run._loop.step.scorer.kernels.seconds_compiling,
     }
 
 
@@ -117,25 +84,27 @@ def run_peer(job: Job, contender: Contender) -> dict[str, float]:
 
     class Clock(transformers.TrainerCallback):
         def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-            step_ends.append(_now())
+            step_ends.append(_now(job, len(step_ends) + 1))
 
     rows = json.loads(job.rows_file.read_text())
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     tokenizer.pad_token = tokenizer.eos_token
+    dtype = torch.bfloat16 if job.precision == "bf16" and job.kind.uses_lora else torch.float32
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        job.model, dtype=torch.bfloat16, attn_implementation=contender.attention
+        job.model, dtype=dtype, attn_implementation=contender.attention
     )
+    batch = min(contender.batch, job.kind.samples_per_step)
     arguments = {
         "output_dir": str(Path(job.scratch, "peer")),
-        "per_device_train_batch_size": contender.batch,
-        "gradient_accumulation_steps": SAMPLES_PER_STEP // contender.batch,
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": job.kind.samples_per_step // batch,
         "gradient_checkpointing": False,
         "max_steps": job.warmup + job.steps,
-        "learning_rate": LEARNING_RATE,
+        "learning_rate": job.settings()["lr"],
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
         "max_grad_norm": 0.0,
-        "bf16": True,
+        "bf16": job.precision == "bf16",
         "use_cpu": not torch.cuda.is_available(),
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
@@ -145,7 +114,9 @@ def run_peer(job: Job, contender: Contender) -> dict[str, float]:
         **contender.options,
     }
     shared = {
-        "model": peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **LORA)),
+        "model": peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **LORA))
+        if job.kind.uses_lora
+        else base,
         "train_dataset": datasets.Dataset.from_list(rows),
         "processing_class": tokenizer,
         "callbacks": [Clock()],
@@ -162,20 +133,21 @@ def run_peer(job: Job, contender: Contender) -> dict[str, float]:
     trainer.train()
     return {
         "seconds": step_ends[-1] - step_ends[job.warmup - 1],
-        "tokens": sum(len(row["input_ids"]) for row in rows[job.warmup * SAMPLES_PER_STEP :]),
+        "tokens": sum(len(row["input_ids"]) for row in rows[job.warmup * job.kind.samples_per_step :]),
         "loss": fmean([entry["loss"] for entry in trainer.state.log_history if "loss" in entry][job.warmup :]),
     }
 
 
-def _now() -> float:
+def _now(job: Job, step: int) -> float:
+    """Only the two moments that count wait for a GPU."""
     import torch
 
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and step in (job.warmup, job.warmup + job.steps):
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     import torch
 
     if torch.cuda.is_available():
@@ -188,5 +160,5 @@ def _peak_bytes() -> int:
 
 if __name__ == "__main__":
     chosen, given = CONTENDERS[sys.argv[1]], Job(**json.loads(sys.argv[2]))
-    measured = run_ours(given) if sys.argv[1] == OURS else run_peer(given, chosen)
-    print(json.dumps({**measured, "peak_bytes": _peak_bytes()}))
+    measured = (run_ours if chosen.library == "finetune" else run_peer)(given, chosen) | {"peak_bytes": peak_bytes()}
+    print(json.dumps(measured | {"peak_flops": matmul_peak(given.precision)}))

@@ -2,7 +2,7 @@
 
     python -m benchmarks.quantization
 
-Each measurement has a process of its own, and the rounds are interleaved. Needs Linux, 6 GiB of memory and 2.3 GB of
+Each measurement has a process of its own, and the rounds are interleaved. Needs Linux, 10 GiB of memory and 2.3 GB of
 disk. Exits with 1 if the 4-bit model takes more than BAR of the bytes of LoRA's.
 """
 
@@ -21,7 +21,7 @@ from benchmarks.sharding import GIB, SHAPE
 
 BAR = 0.45
 METHODS: dict[str, dict[str, Any]] = {
-    "LoRA, bf16": {},
+    "LoRA": {},
     "QLoRA, nf4": {"quantization": "4bit", "quant_type": "nf4", "use_double_quant": True},
     "QLoRA, int8": {"quantization": "8bit"},
 }
@@ -60,9 +60,8 @@ def measure(folder: Path, method: str, arguments: argparse.Namespace) -> dict[st
             use_peft=True,
             target_modules="all-linear",
             batching_strategy="padding",
-            batch_size_training=4,
+            batch_size_training=2,
             max_train_step=1 + arguments.steps,
-            mixed_precision="bf16",
             run_validation=False,
             save_model=False,
             device="cpu",
@@ -117,7 +116,7 @@ def main() -> None:
     for method, result in results.items():
         cells = (format(result[key] / unit, form) for key, (_, unit, form) in COLUMNS.items())
         print(f"| {method} | {' | '.join(cells)} |")
-    sys.exit(results["QLoRA, nf4"]["weights"] > BAR * results["LoRA, bf16"]["weights"])
+    sys.exit(results["QLoRA, nf4"]["weights"] > BAR * results["LoRA"]["weights"])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Tokens per second and peak memory of finetune, transformers.Trainer and TRL, on the same rows in the same order.
 
-    python -m benchmarks.speed [--dataset samsum.csv]
+    python -m benchmarks.speed [--work lora|full|prefix|long] [--dataset samsum.csv] [--ladder]
 
 Each run is a process of its own, and the contenders take turns, so that a machine whose speed drifts treats all
-alike. Exits with 1 if finetune is not at least BAR times as fast as the fastest peer.
+alike. It uses a GPU if there is one. Exits with 1 if a bar is missed. The bars are set for bf16 on a CPU that has it.
 """
 
 import argparse
@@ -17,9 +17,11 @@ from statistics import median
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.contenders import CONTENDERS, OURS, USUAL_PEERS, Job, write_rows
+from benchmarks.contenders import CONTENDERS, LADDER, LEAN, OURS, USUAL_PEERS
+from benchmarks.flops import fastest_precision, useful_flops
+from benchmarks.works import WORKS, Job, write_rows
 
-BAR = 2.0
+MEMORY_BAR = 0.6
 
 Measurement = dict[str, float]
 
@@ -41,56 +43,79 @@ def check_same_work(results: dict[str, list[Measurement]]) -> None:
             sys.exit(f"{name} did not do the same work as {OURS}: {theirs} against {ours}")
 
 
-def report(results: dict[str, list[Measurement]]) -> dict[str, float]:
-    """Print the table, and return how many times as fast we are as each contender: the median over the rounds."""
-    table = Table("contender", "tokens/s", "peak GiB", "loss", "our speed", "(range)", "our memory", box=None)
-    speedups = {}
+def median_ratio(results: dict[str, list[Measurement]], key: str, above: str, below: str) -> float:
+    return median(one[key] / other[key] for one, other in zip(results[above], results[below], strict=True))
+
+
+def report(results: dict[str, list[Measurement]], fastest: str, flops: float) -> None:
+    """Speed and memory are shown against the fastest peer's, as the median over the rounds."""
+    table = Table("contender", "tokens/s", "speed", "(range)", "of peak", "GiB", "memory", "loss", box=None)
+    peak = max(run["peak_flops"] for rounds in results.values() for run in rounds)
     for name, rounds in results.items():
-        pairs = list(zip(results[OURS], rounds, strict=True))
-        ratios = [theirs["seconds"] / ours["seconds"] for ours, theirs in pairs]
-        speedups[name] = median(ratios)
+        ratios = [theirs["seconds"] / own["seconds"] for own, theirs in zip(rounds, results[fastest], strict=True)]
         table.add_row(
             name,
             f"{median(run['tokens'] / run['seconds'] for run in rounds):,.0f}",
-            f"{median(run['peak_bytes'] for run in rounds) / 2**30:.2f}",
-            f"{rounds[0]['loss']:.3f}",
-            f"{speedups[name]:.2f}x",
+            f"{median(ratios):.2f}x",
             f"{min(ratios):.2f}-{max(ratios):.2f}",
-            f"{median(ours['peak_bytes'] / theirs['peak_bytes'] for ours, theirs in pairs):.2f}x",
+            f"{median(flops / run['seconds'] for run in rounds) / peak:.0%}",
+            f"{median(run['peak_bytes'] for run in rounds) / 2**30:.2f}",
+            f"{median_ratio(results, 'peak_bytes', name, fastest):.2f}x",
+            f"{rounds[0]['loss']:.3f}",
         )
     Console(width=120).print(table)
-    return speedups
+    print(f"\nThe peak is the best of the matrix products timed after each run: {peak / 1e9:,.0f} GFLOP/s.")
+    compiling = ", ".join(f"{run['compile_seconds']:.0f} s" for run in results[OURS])
+    print(f"Compiling, which is not in the timed steps, took in each round: {compiling}.")
+
+
+def meets_bars(results: dict[str, list[Measurement]], fastest: str, bar: float) -> bool:
+    speed = median_ratio(results, "seconds", fastest, OURS)
+    print(f"{speed:.2f}x the speed of the fastest peer, {fastest}. The bar is {bar}x.")
+    if LEAN not in results:
+        return speed >= bar
+    memory, lean = median_ratio(results, "peak_bytes", LEAN, fastest), median_ratio(results, "seconds", fastest, LEAN)
+    print(f"{LEAN} takes {memory:.2f}x its memory, at {lean:.2f}x its speed. The bars are {MEMORY_BAR}x and 1x.")
+    return speed >= bar and memory <= MEMORY_BAR and lean > 1
 
 
 def main() -> None:
+    peers = [name for name, contender in CONTENDERS.items() if contender.library != "finetune"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--work", default="lora", choices=WORKS)
     parser.add_argument("--dataset", default="samsum_dataset", help="a file of SAMSum rows; by default, the Hub's")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--precision", choices=["bf16", "no"], help="by default, bf16 where the hardware has it")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=6, help="timed steps in each run")
     parser.add_argument("--warmup", type=int, default=2, help="untimed steps before them")
-    parser.add_argument("--peers", nargs="+", default=USUAL_PEERS, choices=[*CONTENDERS.keys() - {OURS}, "all"])
+    parser.add_argument("--peers", nargs="+", default=USUAL_PEERS, choices=[*peers, "all"])
+    parser.add_argument("--ladder", action="store_true", help="also add our optimisations one at a time")
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.steps, arguments.warmup) < 1:
         parser.error("--rounds, --steps and --warmup must be at least 1")
-    names = list(CONTENDERS) if "all" in arguments.peers else [OURS, *arguments.peers]
+    peers = peers if "all" in arguments.peers else arguments.peers
+    names = [*[*LADDER] * arguments.ladder, OURS, *[LEAN] * (arguments.work == "lora"), *peers]
 
     results: dict[str, list[Measurement]] = {name: [] for name in names}
+    precision = arguments.precision or fastest_precision()
+    print(f"Computing in {'bf16' if precision == 'bf16' else 'fp32'}.")
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(arguments.model, arguments.dataset, arguments.warmup, arguments.steps, scratch)
+        job = Job(
+            arguments.work, arguments.model, arguments.dataset, precision, arguments.warmup, arguments.steps, scratch
+        )
         write_rows(job)
+        flops = useful_flops(job)
         for number in range(arguments.rounds):
             for name in names if number % 2 == 0 else reversed(names):
                 run = measure(name, job)
                 results[name].append(run)
                 print(f"round {number + 1}: {name}: {run['tokens'] / run['seconds']:,.0f} tokens/s", file=sys.stderr)
     check_same_work(results)
-    speedups = report(results)
-    peers = [name for name in names if name != OURS and not CONTENDERS[name].environment]
-    if peers:
-        fastest = min(peers, key=speedups.__getitem__)
-        print(f"\n{speedups[fastest]:.2f}x the fastest peer, {fastest}. The bar is {BAR}x.")
-        sys.exit(speedups[fastest] < BAR)
+    plain = [name for name in peers if not CONTENDERS[name].environment] or peers
+    fastest = min(plain, key=lambda name: median_ratio(results, "seconds", name, OURS))
+    report(results, fastest, flops)
+    sys.exit(not meets_bars(results, fastest, job.kind.bar))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 import functools
+import gc
 
 import pytest
 import torch
 
+import finetune.run.assembly  # noqa: F401
 from finetune.weights.quantised import import_bitsandbytes
 from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
 
@@ -11,6 +13,7 @@ import_bitsandbytes()  # before an oracle's peft does, which would reach for the
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or the collection before each run would walk all the imports
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:

@@ -20,7 +20,8 @@ from finetune.parallel.world import World
 _RUNTIME = {"cpu": 0.52 * 2**30, "mps": 0.52 * 2**30, "cuda": 2**30}
 _COMPILER = 0.1 * 2**30
 # Allocators leave gaps between the tensors that come and go.
-_GAPS = 1.15
+_GAPS = 1.08
+_GAP_AFTER_RECOMPUTED = 0.22  # of a layer's activations, which glibc cannot reuse around the one tensor that stays
 _MOMENT_BYTES = {"anyprecision": 4, "adamw_8bit": 2.06}
 _INPUT_OF = {"q_proj": "norm", "k_proj": "norm", "v_proj": "norm", "gate_proj": "norm2", "up_proj": "norm2"}
 
@@ -66,7 +67,7 @@ class Footprint:
         }
         if settings.enable_fsdp:
             parts["gathered"] = self._gathered(layers, ends) / world.tensor_size
-        elif load.passes == 1 and not on_host:  # the gradients then appear while the activations go
+        elif load.passes == 1:  # the gradients then appear while the activations go
             parts["activations"] = max(parts["activations"] - trained, 0)
         if world.device.type != "cuda" and (settings.save_model or settings.save_steps):
             parts["checkpoint"] = trained + (
@@ -88,6 +89,7 @@ class Footprint:
         recomputed = checkpointed_layers(execution.checkpointed_part, len(layers))
         of_layer = self.kept_by_layer(execution, load)
         kept = (len(layers) - recomputed) * of_layer + recomputed * load.tokens * shape.hidden * self._residual
+        kept += recomputed * of_layer * _GAP_AFTER_RECOMPUTED * (self.world.device.type == "cpu")
         in_backward = load.tokens * (4 * shape.mlp * computed / split + 4 * shape.hidden * 4)
         in_backward += 3 * TILE_QUERIES * shape.heads * load.longest * computed / split
         unpacked = 2 * shape.largest_matrix * 4 * bool(self.settings.quantization)

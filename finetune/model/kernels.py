@@ -38,12 +38,13 @@ class Kernels:
             return function(*arguments)
         given = [_any_number_of_rows(each) if isinstance(each, torch.Tensor) else each for each in arguments]
         kinds = ((each.dtype, each.shape[1:]) if isinstance(each, torch.Tensor) else each for each in given)
+        compiled: Callable[..., T] = _compiled(function, torch.get_num_threads())
         if (variant := (function, *kinds)) in self._seen:
-            return _compiled(function)(*given)  # type: ignore[no-any-return]
+            return compiled(*given)
         started = time.perf_counter()
         try:
             with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-                result: T = _compiled(function)(*given)
+                result = compiled(*given)
             self._seen.add(variant)
             return result
         except Exception as error:  # a compiler can be missing or broken in any way
@@ -60,9 +61,11 @@ class Kernels:
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], threads: int) -> Callable[..., Any]:
     # These few small kernels do not repay a pool of compiling processes, each of which takes memory.
-    return torch.compile(function, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+    # A CPU kernel is written for a number of threads, and as an option that number is part of the cache's key.
+    options: dict[str, Any] = {"compile_threads": 1, "cpp.threads": threads}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def _any_number_of_rows(tensor: torch.Tensor) -> torch.Tensor:

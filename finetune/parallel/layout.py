@@ -76,6 +76,7 @@ class Layout:
         if isinstance(self.module, FSDPModule):
             if not hasattr(self.module, "reset_iter_state"):
                 return False
+            self.module.zero_grad()  # of the weights that are still gathered, which the reset would keep
             self.module.reset_iter_state()
         return True
 

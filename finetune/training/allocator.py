@@ -11,7 +11,7 @@ import torch
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Setting either threshold ends glibc's own adjustment of both. These are the values that it adjusts up to.
 _ORDINARY = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
-_RETAINING = {_M_MMAP_THRESHOLD: 256 << 20, _M_TRIM_THRESHOLD: 2**31 - 1}
+_RETAINING = {_M_MMAP_THRESHOLD: 256 << 20, _M_TRIM_THRESHOLD: -1}
 
 
 @contextmanager

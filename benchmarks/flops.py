@@ -1,0 +1,54 @@
+"""The operations that a gradient needs, and how many the machine can do."""
+
+import json
+import time
+
+from benchmarks.works import LORA, Job
+
+
+def fastest_precision() -> str:
+    import torch
+
+    from finetune.model.precision import has_native_bf16
+
+    return "bf16" if has_native_bf16(torch.device("cuda" if torch.cuda.is_available() else "cpu")) else "no"
+
+
+def matmul_peak(precision: str) -> float:
+    import torch
+
+    device, side = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1536)
+    matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    seconds = []
+    for _ in range(6):
+        started = time.perf_counter()
+        float((matrix @ matrix.T)[0, 0])
+        seconds.append(time.perf_counter() - started)
+    return 2 * side**3 / min(seconds)
+
+
+def useful_flops(job: Job) -> float:
+    """In the timed steps' matrix products: each distinct prefix once, nothing masked, and nothing recomputed."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(job.model)
+    hidden, mlp, query = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
+    key = config.num_key_value_heads * config.head_dim
+    per_weight, rank = (4, LORA["r"]) if job.kind.uses_lora else (6, 0)
+
+    def cost(*shapes: tuple[int, int]) -> int:
+        return sum(per_weight * rows * columns + 6 * rank * (rows + columns) for rows, columns in shapes)
+
+    of_keys, of_rest = cost(*[(hidden, key)] * 2), cost(*[(hidden, query)] * 2, *[(hidden, mlp)] * 3)
+    size, layers, total = job.kind.samples_per_step, config.num_hidden_layers, 0
+    rows = json.loads(job.rows_file.read_text())[job.warmup * size :]
+    for first in range(0, len(rows), size):
+        predicts: dict[tuple[int, ...], bool] = {}
+        for row in rows[first : first + size]:
+            for stop, label in enumerate(row["labels"][1:], 1):
+                prefix = tuple(row["input_ids"][:stop])
+                predicts[prefix] = predicts.get(prefix, False) or label != -100
+        for prefix, has_target in predicts.items():  # the last layer needs only keys and values where there is none
+            total += layers * of_keys + (layers - 1 + has_target) * (of_rest + 12 * query * len(prefix))
+            total += has_target * per_weight * hidden * config.vocab_size
+    return total

@@ -1,0 +1,106 @@
+"""What the speed benchmark trains on."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+LEARNING_RATE = 3e-4
+LORA: dict[str, Any] = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
+_SYSTEM_TOKENS, _QUESTION_TOKENS, _LONG_TOKENS = 600, 65, 2048
+
+
+class Work(NamedTuple):
+    bar: float  # times the fastest peer's speed
+    uses_lora: bool = True
+    samples_per_step: int = 8
+
+
+WORKS = {
+    "lora": Work(3.0),
+    "full": Work(2.2, uses_lora=False),
+    "prefix": Work(8.0),  # chats with one long system prompt
+    "long": Work(1.5, samples_per_step=1),  # rows of 2,048 tokens that are all targets
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    work: str
+    model: str
+    dataset: str
+    precision: str
+    warmup: int
+    steps: int
+    scratch: str
+
+    @property
+    def kind(self) -> Work:
+        return WORKS[self.work]
+
+    @property
+    def rows_file(self) -> Path:
+        return Path(self.scratch, "rows.json")
+
+    @property
+    def made_file(self) -> Path:
+        return Path(self.scratch, f"{self.work}.json")
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def settings(self) -> dict[str, Any]:
+        """The work is spelled out, and no execution setting."""
+        return {
+            "model_name": self.model,
+            "dataset": str(self.made_file) if self.made_file.exists() else self.dataset,
+            **({"chat_template": "plain"} if self.work == "prefix" and self.made_file.exists() else {}),
+            "batching_strategy": "padding",
+            "batch_size_training": self.kind.samples_per_step,
+            "max_train_step": self.warmup + self.steps,
+            "lr": LEARNING_RATE if self.kind.uses_lora else LEARNING_RATE / 10,
+            "lr_scheduler": "constant",
+            "mixed_precision": self.precision,
+            **({"use_peft": True, "lora_config": LORA} if self.kind.uses_lora else {}),
+            "run_validation": False,
+            "save_model": False,
+            "output_dir": str(Path(self.scratch, "ours")),
+            "overwrite_output_dir": True,
+        }
+
+
+def write_rows(job: Job) -> None:
+    """Store the samples that finetune will train on, in its order, for the peers."""
+    import finetune
+
+    run = finetune.prepare(**job.settings() | {"device": "cpu"})
+    if job.work in ("prefix", "long"):
+        job.made_file.write_text(json.dumps(_made_rows(job, run.train_dataloader.dataset, run.tokenizer)))
+        run = finetune.prepare(**job.settings() | {"device": "cpu"})
+    rows = []
+    for index in range(job.warmup + job.steps):
+        [batch] = run.train_dataloader.step_batches(index)
+        for ids, labels, mask in zip(batch["input_ids"], batch["labels"], batch["attention_mask"].bool(), strict=True):
+            rows.append({"input_ids": ids[mask].tolist(), "labels": labels[mask].tolist()})
+    job.rows_file.write_text(json.dumps(rows))
+
+
+def _made_rows(job: Job, samples: Any, tokenizer: Any) -> list[dict[str, Any]]:
+    """Of the dialogues' own text."""
+    pairs = [samples.prompt_and_answer(index) for index in range(min(len(samples), 800))]
+    stream = [token for prompt, answer in pairs for token in prompt + answer if token not in tokenizer.all_special_ids]
+    if job.work == "long":
+        starts = range(0, len(stream) - _LONG_TOKENS, _LONG_TOKENS)
+        return [{"input_ids": stream[start : start + _LONG_TOKENS]} for start in starts]
+    system, roles = stream[-_SYSTEM_TOKENS:], ("system", "user", "assistant")
+    chats = [
+        (system, prompt[8 : 8 + _QUESTION_TOKENS], answer[:-1]) for prompt, answer in pairs
+    ]  # after the instruction
+    return [
+        {
+            "messages": [
+                {"role": role, "content": tokenizer.decode(turn)} for role, turn in zip(roles, chat, strict=True)
+            ]
+        }
+        for chat in chats
+    ]
