@@ -8,6 +8,7 @@ import inspect
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -18,7 +19,7 @@ from finetune.data.micro_batches import sent
 from finetune.model.tiles import Tile, tiles_of
 
 _TILE_QUERIES = 1024
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:

@@ -57,7 +57,8 @@ class _Projected(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: Kernels, region: Region, first: Tensor, second: Tensor, *matrices: Tensor | None
     ) -> tuple[Tensor, ...]:
-        outputs, low_ranks = [], []
+        outputs: list[Tensor] = []
+        low_ranks: list[Any] = []
         with torch.autocast(first.device.type, enabled=False):
             rows = kernels(region.forward, first, second, *region.constants)
             for weight, bias, down, up in _by_layer(matrices):
@@ -75,10 +76,13 @@ class _Projected(torch.autograd.Function):
         layers, low_ranks = _by_layer(saved[: 4 * ctx.count]), saved[4 * ctx.count :]
         wants_first, wants_second, *others = ctx.needs_input_grad[2:]
         wishes, region = _by_layer(others), ctx.region
-        of_low_ranks = [None if up is None else each @ up for each, (*_, up) in zip(gradients, layers, strict=False)]
+        of_low_ranks: list[Any] = [
+            None if up is None else each @ up for each, (*_, up) in zip(gradients, layers, strict=False)
+        ]
         again = any(of_weight or of_down for of_weight, _, of_down, _ in wishes)
 
-        rows = of_first = of_second = None
+        rows: Any = None
+        of_first = of_second = None
         if wants_first or wants_second:
             terms = [(each, layer[0]) for each, layer in zip(gradients, layers, strict=False)]
             terms += [(each, layer[2]) for each, layer in zip(of_low_ranks, layers, strict=True) if each is not None]
@@ -96,7 +100,7 @@ class _Projected(torch.autograd.Function):
             results += [
                 gradient.T @ rows if wished[0] else None,
                 gradient.sum(0) if wished[1] else None,
-                of_low_rank.T @ rows if wished[2] else None,  # type: ignore[union-attr]
+                of_low_rank.T @ rows if wished[2] else None,
                 (low_rank.T @ gradient).T if wished[3] else None,
             ]
         return tuple(results)

@@ -88,7 +88,10 @@ def _disagreement(fast: FastScorer, precision: Precision, samples: Samples, worl
     first, second = (_probe(samples, index) for index in (0, len(samples) - 1))
     other_first = Segment((first.input_ids + 1) % model.config.vocab_size, first.shift_labels)
     half = len(second.input_ids) // 2
-    fork = Segment(*(torch.cat([start[:half], end]) for start, end in zip(second[:2], first[:2], strict=True)))
+    fork = Segment(
+        torch.cat([second.input_ids[:half], first.input_ids]),
+        torch.cat([second.shift_labels[:half], first.shift_labels]),
+    )
     forks = [fork] * (fast.least_saving < math.inf)
     stock, batch = StockScorer(model, model, precision), MicroBatch.of([first, second], device)
     layout = fast.layout(batch)
