@@ -50,12 +50,12 @@ CONTENDERS = {
     "trainer-eager-batch8": Contender("trainer", "eager", 8),
     "trainer-sdpa-batch8": Contender("trainer", "sdpa", 8),
     "trl-eager-batch8": Contender("trl", "eager", 8),
-    "trl-sdpa-padding-free": Contender("trl", "sdpa", 8, {"padding_free": True, "max_length": None}),
+    "trl-sdpa-padding-free": Contender("trl", "sdpa", 8, {"padding_free": True}),
     "trainer-eager-our-malloc": Contender(
         "trainer", "eager", environment={"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_THRESHOLD_": str(2**28)}
     ),
 }
-USUAL_PEERS = ["trainer-eager", "trainer-sdpa", "trl-eager", "trl-sdpa"]
+USUAL_PEERS = ["trainer-eager", "trainer-sdpa", "trainer-sdpa-batch8", "trl-sdpa", "trl-sdpa-padding-free"]
 
 
 def run_ours(job: Job, contender: Contender) -> dict[str, float]:
@@ -124,7 +124,7 @@ def run_peer(job: Job, contender: Contender) -> dict[str, float]:
     if contender.library == "trl":
         import trl
 
-        trainer = trl.SFTTrainer(args=trl.SFTConfig(**arguments), **shared)
+        trainer = trl.SFTTrainer(args=trl.SFTConfig(max_length=None, **arguments), **shared)
     else:
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
         trainer = transformers.Trainer(

@@ -113,7 +113,9 @@ class DataSettings(Section):
     test_split: Text | None = Field(None, description="The split to evaluate on, if not validation")
     data_path: Text | None = Field(None, description="The data_path of the recipe in use")
     skip_bad_rows: bool = Field(False, description="Skip and count malformed rows, instead of stopping at the first")
-    cache_dir: Text | None = Field(None, description="Where tokens are cached. Without it: ~/.cache/finetune")
+    cache_dir: Text | None = Field(
+        None, description="Where tokens and compiled kernels are kept. Without it: ~/.cache/finetune"
+    )
 
     @property
     def sources(self) -> tuple[Any, ...]:

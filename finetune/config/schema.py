@@ -91,7 +91,7 @@ class OutputSettings(Section):
     dist_checkpoint_folder: Text = Field("fine-tuned", description="The name of the run's folder in there")
     overwrite_output_dir: bool = Field(False, description="Replace the run that output_dir holds")
     save_model: bool = Field(True, description="Save the final model or adapter, and a checkpoint after each epoch")
-    logging_steps: int = Field(10, ge=1, description="Optimizer steps between log lines, when not on a terminal")
+    logging_steps: int = Field(10, ge=1, description="Optimizer steps between log lines, and between waits for a GPU")
 
     @property
     def run_folder(self) -> str | None:

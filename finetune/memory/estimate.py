@@ -35,10 +35,14 @@ class Footprint:
     precision: Precision
     world: World
 
+    @property
+    def takes_fast_path(self) -> bool:
+        return self.settings.fast_path and not self.shape.needs_stock_forward
+
     def peak(self, execution: Execution, loads: Sequence[Load]) -> Parts:
         """At the largest micro-batch, on the first or the last stage of a pipeline, whichever needs more."""
         stages = {0, self.world.stages - 1}
-        estimates = [self._parts(execution, load, stage) for load in sorted(set(loads)) for stage in stages]
+        estimates = [self._parts(execution, load, stage) for load in loads for stage in stages]
         return max(estimates, key=lambda parts: sum(parts.values()))
 
     def _parts(self, execution: Execution, load: Load, stage: int) -> Parts:
@@ -103,13 +107,13 @@ class Footprint:
             self.precision.compute.itemsize,
             self.world.tensor_size,
         )
-        is_fused = settings.fast_path and "fused_layers" not in execution.disabled
+        is_fused = self.takes_fast_path and shape.can_fuse and "fused_layers" not in execution.disabled
         on_host, lora = self.world.device.type == "cpu", shape.lora
         inputs = {_INPUT_OF.get(name, name): widths[0] for name, widths in shape.adapted.items()}
         if not settings.use_peft:
             inputs = {"norm": shape.hidden, "norm2": shape.hidden, "o_proj": shape.query, "down_proj": shape.mlp}
         widths = shape.query + 2 * shape.mlp + (shape.query + shape.key) * shape.norms_heads
-        widths += shape.query * ("o_proj" in inputs or not (on_host and settings.fast_path))
+        widths += shape.query * ("o_proj" in inputs or not (on_host and self.takes_fast_path))
         inputs.pop("o_proj", None)
         others = 2 * shape.hidden * self._residual
         if not is_fused:
@@ -124,7 +128,7 @@ class Footprint:
                 lora.r * len(shape.adapted) + 3 * sum(width for _, width in shape.adapted.values()) * lora.use_dora
             )
         elements = load.tokens * widths + load.keys * 2 * shape.key
-        if on_host and settings.fast_path:
+        if on_host and self.takes_fast_path:
             elements += shape.heads * (load.kept_pairs + load.tokens * TILE_QUERIES // 2 * bool(load.kept_pairs))
         layer = shape.layers[-1]
         if not settings.enable_fsdp and computed != 4:  # matrices in fp32 are kept as they were cast
@@ -136,9 +140,10 @@ class Footprint:
     def _head(self, execution: Execution, load: Load) -> float:
         shape, computed = self.shape, self.precision.compute.itemsize
         rows = min(load.targets, rows_per_chunk(shape.vocabulary, self.world.device))
-        is_fused = self.settings.fast_path and "fused_loss" not in execution.disabled and self.world.tensor_size == 1
+        is_fused = self.takes_fast_path and "fused_loss" not in execution.disabled and self.world.tensor_size == 1
+        is_fused &= shape.has_plain_head and self.precision.compute != torch.float16
         logits = rows * (computed + 4 + computed * (computed != 4) if is_fused else computed + 12)
-        if not self.settings.fast_path:
+        if not self.takes_fast_path:
             logits = load.tokens * 2 * computed + load.targets * 12
         matrix = 4 * shape.trains_head + computed * (self._residual != computed)
         return shape.vocabulary * (logits + shape.hidden * matrix) / self.world.tensor_size

@@ -1,6 +1,7 @@
 """Choosing the fastest execution that fits, and the settings that would fit if none does."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,6 @@ from finetune.memory.estimate import Footprint, Parts
 from finetune.memory.shape import shape_of
 from finetune.memory.workload import Workload
 from finetune.model.adapters import lora_config
-from finetune.model.architectures import sees_images
 from finetune.model.execution import Execution, usual_execution
 from finetune.model.precision import choose_precision
 from finetune.parallel.world import World
@@ -75,20 +75,25 @@ class Job:
         """The least change that fits on these processes; and the fewest processes on which nothing else changes."""
         world, found = self.footprint.world, []
         sizes = [world.size * 2**power for power in range(1, 11) if world.size * 2**power <= _MOST_PROCESSES]
-        on_more = [({"enable_fsdp": True}, size) for size in sizes if world.device.type == "cuda"]
+        on_more = [({"enable_fsdp": True}, size) for size in sizes if world.device.type == "cuda" and self._can_shard]
         for options in ([(changes, world.size) for changes in self._changes()], on_more):
             for changes, size in options:
-                if (fit := self._with(changes, size).fit()).fits:
-                    flags = {name: value for name, value in changes.items() if value != self._value(name)}
-                    found.append({"flags": as_flags(flags), "world_size": size, "peak_memory_bytes": fit.peak})
-                    break
+                with suppress(ValueError):  # settings that training would refuse
+                    if (fit := self._with(changes, size).fit()).fits:
+                        flags = {name: value for name, value in changes.items() if value != self._value(name)}
+                        found.append({"flags": as_flags(flags), "world_size": size, "peak_memory_bytes": fit.peak})
+                        break
         return found
+
+    @property
+    def _can_shard(self) -> bool:
+        return not self.footprint.settings.use_peft or self.footprint.shape.lora is not None
 
     def _executions(self) -> Iterator[Execution]:
         """From the fastest to the leanest, within what the settings leave open."""
         settings, device = self.footprint.settings, self.footprint.world.device
         execution = usual_execution(settings, device)
-        if sees_images(self.config) or not settings.fast_path:
+        if not self.footprint.takes_fast_path:
             execution = Execution(1, execution.checkpointed_part)
         elif settings.compile == "true" or (settings.compile == "auto" and self._repays_compiling()):
             execution = replace(execution, compile_cache=cache_root(settings.cache_dir) / "compiled")
@@ -128,8 +133,7 @@ class Job:
         if settings.enable_fsdp:
             changes["activation_checkpointing"] = "auto" if settings.checkpoints_activations else "true"
         yield changes
-        can_shard = settings.quantization != "8bit" and settings.peft_method == "lora"
-        if can_shard and world.data_size > 1:
+        if self._can_shard and settings.quantization != "8bit" and world.data_size > 1:
             yield (changes := changes | {"enable_fsdp": True})
         if not settings.use_peft:
             yield changes | {"optimizer": "adamw_8bit"}
@@ -142,12 +146,9 @@ class Job:
         return getattr(self.footprint.settings, name)
 
     def _with(self, changes: dict[str, Any], processes: int) -> "Job":
-        before = self.footprint
-        settings, world, shape = (
-            before.settings.model_copy(update=changes),
-            replace(before.world, size=processes),
-            before.shape,
-        )
+        before, shape = self.footprint, self.footprint.shape
+        settings = Settings.model_validate(before.settings.model_dump(exclude_unset=True) | changes)
         if changes.keys() & {"use_peft", "quantization"}:
             shape = shape_of(settings, self.config, shape.lora or lora_config(settings))
-        return replace(self, footprint=Footprint(settings, shape, choose_precision(settings, world.device), world))
+        precision = choose_precision(settings, before.world.device)
+        return replace(self, footprint=Footprint(settings, shape, precision, replace(before.world, size=processes)))

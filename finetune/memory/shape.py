@@ -13,8 +13,9 @@ from transformers import PretrainedConfig
 
 from finetune.config.schema import Settings
 from finetune.model.adapters import add_adapter
-from finetune.model.architectures import skeleton
+from finetune.model.architectures import sees_images, skeleton
 from finetune.model.freezing import freeze
+from finetune.model.fused_layers import FAMILIES
 from finetune.model.quantising import packings
 
 _LAYER = re.compile(r"(.*\.(?:layers|h))\.(\d+)\.")
@@ -50,6 +51,9 @@ class Shape:
     key: int
     vocabulary: int
     norms_heads: bool
+    can_fuse: bool
+    needs_stock_forward: bool
+    has_plain_head: bool
     adapted: dict[str, tuple[int, int]]  # the input and output widths of a layer's LoRA modules, by name
     lora: LoraConfig | None
 
@@ -76,9 +80,9 @@ def shape_of(settings: Settings, config: PretrainedConfig, adapter: PeftConfig |
         counts[place][kind] += packed.get(name, weight.numel())
 
     text: Any = config.get_text_config()
-    hidden = getattr(text, "hidden_size", 0) or max(weight.shape[-1] for weight in embedding)
-    heads = getattr(text, "num_attention_heads", 1)
-    head_size = getattr(text, "head_dim", None) or hidden // heads
+    hidden = _size(text, "hidden_size") or max(weight.shape[-1] for weight in embedding)
+    heads = _size(text, "num_attention_heads") or 1
+    head_size = _size(text, "head_dim") or hidden // heads
     in_layers: dict[str, Any] = {
         name.rpartition(".")[2]: each for name, each in model.named_modules() if _LAYER.match(name)
     }
@@ -91,14 +95,27 @@ def shape_of(settings: Settings, config: PretrainedConfig, adapter: PeftConfig |
         trains_head=any(weight.requires_grad and weight.numel() >= text.vocab_size * hidden for weight in head),
         largest_matrix=max(weight.numel() for weight in in_decoder - embedding),
         hidden=hidden,
-        mlp=getattr(text, "intermediate_size", None) or 4 * hidden,
+        mlp=_size(text, "intermediate_size") or 4 * hidden,
         heads=heads,
         query=heads * head_size,
-        key=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
+        key=(_size(text, "num_key_value_heads") or heads) * head_size,
         vocabulary=text.vocab_size,
+        can_fuse=config.model_type in FAMILIES,
+        needs_stock_forward=sees_images(config)
+        or any(_size(text, f"{part}_logit_softcapping") for part in ("attn", "final")),
+        has_plain_head=type(transformer.get_output_embeddings()) is nn.Linear and len(head) == 1,
         norms_heads="q_norm" in in_layers,
         adapted={
             name: (each.in_features, each.out_features) for name, each in in_layers.items() if hasattr(each, "lora_A")
         },
         lora=adapter if isinstance(adapter, LoraConfig) else None,
     )
+
+
+def _size(config: PretrainedConfig, name: str) -> int:
+    """0 if it is unknown. Where it differs between layers, a config gives a list, or raises."""
+    try:
+        value = getattr(config, name, None) or 0
+    except RuntimeError:
+        return 0
+    return int(max(value) if isinstance(value, list | tuple) else value)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -66,7 +67,9 @@ class Workload:
         return [read[index] for index in self._steps]
 
     def loads(self, budget: int, least_saving: float) -> list[Load]:
-        return [load for step in self._cut(budget, least_saving) for load in step] or [Load(1, 1, 1, 0, 1, 1)]
+        """Those that are the largest in some respect."""
+        loads = [load for step in self._cut(budget, least_saving) for load in step] or [Load(1, 1, 1, 0, 1, 1)]
+        return sorted({max(loads, key=attrgetter(name, "tokens")) for name in Load._fields})
 
     def shared_part(self, budget: int, least_saving: float) -> float:
         """Of the tokens that would go through the model, those that need not."""

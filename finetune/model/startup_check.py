@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PretrainedConfig
 
 from finetune.config.schema import Settings
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 _PROBE_TOKENS = 32
 # The mean difference between the two paths' token losses, as a share of the mean loss.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_GRADIENT_TOLERANCE = {torch.float32: 1e-2, torch.float16: 0.1, torch.bfloat16: 0.3}  # as a share of the norm
 
 
 def choose_scorer(
@@ -130,6 +132,32 @@ def _disagreement(fast: FastScorer, precision: Precision, samples: Samples, worl
         difference = float((found - wanted).abs().mean() / wanted.mean())
         if not difference <= _TOLERANCE[precision.compute]:
             return f"its losses differ from the stock forward's by {difference:.2%}"
+    # The tests cannot vouch for another machine's kernels. FSDP and a pipeline allow no backward pass of this kind.
+    if (layout.totals or fast.kernels.compiles) and not (isinstance(model, FSDPModule) or world.splits_model):
+        return _gradient_disagreement(fast, stock, [second, *forks], precision, device)
+    return None
+
+
+def _gradient_disagreement(
+    fast: Scorer, stock: Scorer, probes: list[Segment], precision: Precision, device: torch.device
+) -> str | None:
+    """By the gradient of a vector that is added to every token's embedding, which passes through every kernel."""
+    embedding = transformer_of(fast.model).get_input_embeddings()
+    shift = torch.zeros(fast.model.config.hidden_size, device=device, requires_grad=True)
+
+    def gradient(scorer: Scorer, groups: list[list[Segment]]) -> torch.Tensor:
+        batches = [MicroBatch.of(group, device, least_saving=scorer.least_saving) for group in groups]
+        with scorer.active(), embedding.register_forward_hook(lambda _, __, output: output + shift.to(output.dtype)):
+            return torch.autograd.grad(torch.stack([each.loss() for each in scorer.passes(batches)]).sum(), shift)[0]
+
+    try:
+        with torch.enable_grad():
+            found, wanted = gradient(fast, [probes]), gradient(stock, [[probe] for probe in probes])
+    except Exception as error:
+        return first_line(error)
+    difference = float((found - wanted).norm() / wanted.norm())
+    if wanted.isfinite().all() and not difference <= _GRADIENT_TOLERANCE[precision.compute]:
+        return f"its gradients differ from the stock forward's by {difference:.2%}"
     return None
 
 

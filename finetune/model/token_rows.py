@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config.schema import Settings
+from finetune.data.micro_batches import sent
 from finetune.errors import InputError
 from finetune.model.architectures import skeleton, vocabulary_size
 
@@ -115,7 +116,7 @@ def has_plain_rows(layer: nn.Module) -> bool:
 def rows_forward(layer: TrainableTokensLayer, given: torch.Tensor) -> torch.Tensor:
     """peft copies the whole matrix to put the rows in, and then takes the gradient of all of it."""
     rows, indices = layer.trainable_tokens_delta["default"], layer.token_indices["default"]
-    tokens = torch.tensor(indices, device=given.device)
+    tokens = sent(torch.tensor(indices), given.device)
     output: torch.Tensor = layer.base_layer(given)
     if isinstance(layer.base_layer, nn.Linear):
         return output.index_copy(-1, tokens, functional.linear(given, rows).to(output.dtype))

@@ -19,6 +19,7 @@ from finetune.data.media import MediaLoader
 from finetune.data.overview import describe_examples, describe_sources
 from finetune.data.preparation import Splits, load_splits
 from finetune.data.prompt_format import PromptFormat
+from finetune.errors import InputError
 from finetune.model.architectures import sees_images
 from finetune.model.building import choose_method
 from finetune.model.loading import load_config, load_tokenizer, model_fingerprint
@@ -84,6 +85,13 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
     world = World(
         0, processes, _planned_device(settings, processes), None, settings.tensor_parallel, settings.pipeline_parallel
     )
+    fsdp = settings.fsdp_config
+    is_by_node = fsdp.strategy == "HYBRID_SHARD" and not (fsdp.sharding_group_size or fsdp.replica_group_size)
+    if settings.enable_fsdp and is_by_node and processes > 1:
+        raise InputError(
+            "HYBRID_SHARD shards within a node, whose size `plan` cannot know. "
+            "Give a node's data-parallel processes as --fsdp_config.sharding_group_size."
+        )
     config = load_config(settings)
     check_layout(settings, config, world)
     adapter = choose_method(settings, config)

@@ -136,7 +136,11 @@ def _size_lines(plan: Plan) -> Iterator[_Line]:
             " ".join(
                 filter(
                     None,
-                    [way["flags"], f"on {way['world_size']} processes" * (way["world_size"] > memory["world_size"])],
+                    [
+                        way["flags"],
+                        f"on {way['world_size']} processes, which multiplies the global batch"
+                        * (way["world_size"] > memory["world_size"]),
+                    ],
                 )
             )
             + f" ({_gib(way['peak_memory_bytes'])})"

@@ -1,6 +1,5 @@
 """The one loop. It is handed built objects, and knows no device, adapter or layout."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Protocol
 
 from finetune.checkpoints.writer import CheckpointWriter
 from finetune.data.loader import BatchLoader
+from finetune.errors import TrainingError
 from finetune.tracking.records import EvalRecord, History, Record, StepRecord, Tracker
 from finetune.training.step import TrainingStep
 
@@ -77,11 +77,13 @@ class Loop:
             for tracker in (history, *trackers):
                 tracker.record(record)
 
-        unread: deque[Callable[[], StepRecord]] = deque()
+        unread: list[Callable[[], StepRecord]] = []
 
         def catch_up() -> None:
-            while unread:
-                report(unread.popleft()())
+            reads = unread.copy()
+            unread.clear()  # the steps after one that diverged did not happen
+            for read in reads:
+                report(read())
 
         def stop_if_asked() -> None:
             # Signals and failed saves reach the ranks at different moments, and all must act at the same point.
@@ -120,6 +122,9 @@ class Loop:
             catch_up()
             self.checkpoints.save(history)
             return False
+        except TrainingError:
+            catch_up()
+            raise
         finally:
             self.checkpoints.wait()
         return True

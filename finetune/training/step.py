@@ -55,12 +55,19 @@ class TrainingStep:
             ) from error
         finally:
             optimizer.zero_grad()
+        schedule_before = self.scheduler.state_dict()
         self.advance_schedule()
         seconds, tokens, targets = time.perf_counter() - started, work.tokens, work.target_tokens
 
         def read() -> StepRecord:
             waiting_since = time.perf_counter()
-            loss, grad_norm = read_figures() if read_figures else (None, None)
+            try:
+                loss, grad_norm = read_figures() if read_figures else (None, None)
+            except TrainingError:  # neither this step nor a later one was applied
+                self.scheduler.load_state_dict(schedule_before)
+                for group in optimizer.param_groups:
+                    group["lr"] = learning_rate
+                raise
             return StepRecord(
                 step=index + 1,
                 epoch=index // loader.schedule.steps_per_epoch + 1,

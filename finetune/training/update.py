@@ -38,7 +38,8 @@ class Update:
 
         gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
         is_offloaded = any(gradient.device != norm.device for gradient in gradients[:1])
-        if isinstance(self.optimizer, AdamW) and not (self.loss_scale.enabled or is_offloaded):
+        can_skip_itself = isinstance(self.optimizer, AdamW) and world.device.type != "mps"  # there, from torch 2.13
+        if can_skip_itself and not (self.loss_scale.enabled or is_offloaded):
             self._diverged += ~figures.isfinite().all()
             self.optimizer.found_inf = self._diverged.clamp_(max=1)  # type: ignore[attr-defined]
         elif (known := self._read(step, figures))[1] is None:

@@ -124,6 +124,31 @@ def test_it_names_the_cheapest_settings_that_fit(large, plan, memory, processes,
         )
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"use_fp16": True},
+        {"use_peft": True, "quantization": "8bit"},
+        {"use_peft": True, "peft_method": "llama_adapter"},
+    ],
+    ids=str,
+)
+def test_it_advises_nothing_that_training_refuses(large, plan, flags):
+    large |= flags | {"device_memory": "13GB" if flags.get("use_peft") else "60GB"}
+    large |= {"device_memory": "11GB"} if "quantization" in flags else {}
+    memory = plan(large)["memory"]
+    assert not memory["fits"]
+    for way in memory["would_fit"]:
+        assert plan(large | {"world_size": way["world_size"]}, *shlex.split(way["flags"]))["memory"]["fits"]
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "phi3", "gemma2", "gemma3n_text"])
+def test_other_architectures_get_an_estimate(large, plan, model_type):
+    AutoConfig.for_model(model_type).save_pretrained("large")
+    planned = plan(large | {"device_memory": "1.2GB"})
+    assert not planned["memory"]["fits"] and min(planned["memory"]["parts"][name] for name in ("weights", "head")) > 0
+
+
 def test_less_memory_takes_smaller_micro_batches_and_then_recomputes_layers(settings, plan, monkeypatch):
     monkeypatch.setitem(estimate._RUNTIME, "cpu", 10**6)
     choices, planned = [], plan(settings)

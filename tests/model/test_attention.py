@@ -88,20 +88,22 @@ def test_a_long_sample_keeps_memory_in_proportion_to_its_length(dropout, window)
     assert kept(4096) <= 2 * kept(2048) < 2048**2
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_flash_attention_is_checked_at_the_start_and_dropped_alone(settings, monkeypatch, capsys, works):
+@pytest.mark.parametrize("fault", [None, "losses", "gradients"])
+def test_flash_attention_is_checked_at_the_start_and_dropped_alone(settings, monkeypatch, capsys, fault):
     calls = []
 
     def flash(*arguments, **options):
-        calls.append(torch.is_grad_enabled())
-        return flash_by_its_definition(*arguments, **options) * (1 if works else 1.1)
+        calls.append(len(arguments[0]))
+        output = flash_by_its_definition(*arguments, **options)
+        return {None: output, "losses": output * 1.1, "gradients": 2 * output - output.detach()}[fault]
 
     monkeypatch.setattr(gpu_attention, "varlen_attn", flash)
     for module in (scorers, startup_check):
         monkeypatch.setattr(module, "has_flash", lambda *_: True)
     assert_first_step_matches(settings)
-    assert any(calls) == works
-    assert ("Training goes without flash attention, which" in capsys.readouterr().err) != works
+    said = capsys.readouterr().err
+    assert (max(calls) > 500) == (not fault), "whether training used it"
+    assert ("without flash attention, which" in said and f"its {fault} differ" in said) == bool(fault)
 
 
 @pytest.mark.gpu

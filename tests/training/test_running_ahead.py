@@ -42,7 +42,7 @@ def test_no_step_from_the_one_that_diverged_changes_a_weight(settings):
         run.train()
     assert next(factors, None) is None, "steps 4 and 5 had started"
     assert_tensors_match(trained(run.model), trained(two_steps.model), tolerance=0)
-    assert [line["step"] for line in metrics("out")] == [1, 2]
+    assert [line["step"] for line in metrics("out")] == [1, 2] and run.scheduler.last_epoch == 2
 
 
 @pytest.mark.parametrize("method", METHODS)
