@@ -6,7 +6,7 @@ import torch
 
 import finetune.run.assembly  # noqa: F401
 from finetune.weights.quantised import import_bitsandbytes
-from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
+from tests.support.tiny import brief_rows, demo_rows, save_tiny_model, train_tokenizer, write_jsonl
 
 pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("first_step", "oracle", "ranks", "runs")))
 import_bitsandbytes()  # before an oracle's peft does, which would reach for the Hub
@@ -56,6 +56,15 @@ def data_files(tmp_path_factory):
     return {
         "dataset": write_jsonl(folder / "train.jsonl", demo_rows("train")[:11]),
         "eval_dataset": write_jsonl(folder / "eval.jsonl", demo_rows("validation")[:3]),
+    }
+
+
+@pytest.fixture(scope="session")
+def brief_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("brief")
+    return {
+        "dataset": write_jsonl(folder / "train.jsonl", brief_rows("train", 11)),
+        "eval_dataset": write_jsonl(folder / "eval.jsonl", brief_rows("validation", 3)),
     }
 
 

@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import GROUPS, Settings
@@ -34,6 +36,7 @@ def resume_command(settings: Settings, output_dir: str) -> str:
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     local = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
     if processes == 1:
-        return f"python -m finetune {flags}"
+        program = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "finetune" else "python -m finetune"
+        return f"{program} {flags}"
     nodes = f" --nnodes {processes // local} --rdzv_backend c10d --rdzv_endpoint HOST:PORT" if local < processes else ""
     return f"torchrun --nproc_per_node {local}{nodes} -m finetune {flags}"

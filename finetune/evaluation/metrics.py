@@ -57,4 +57,5 @@ def _interval(changes: Floats, weights: Floats, seed: int) -> dict[str, float]:
     rng = np.random.default_rng(seed)
     draws = (rng.integers(len(changes), size=len(changes)) for _ in range(_RESAMPLES))
     low, high = np.percentile([changes[drawn].sum() / weights[drawn].sum() for drawn in draws], [2.5, 97.5])
-    return {"value": float(changes.sum() / weights.sum()), "low": float(low), "high": float(high)}
+    value = float(changes.sum() / weights.sum())
+    return {"value": value, "low": float(low), "high": float(high), "samples": len(changes)}

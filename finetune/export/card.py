@@ -44,6 +44,9 @@ def model_card(trained: Trained, settings: ExportSettings, rules: list[Rule]) ->
         usage = (
             usage.replace("ForCausalLM", "").replace("AutoTokenizer", "AutoProcessor").replace("tokenizer", "processor")
         )
+    elif settings.format == "hf":
+        has_template = bool(trained.tokenizer.chat_template)
+        usage += '\nanswer([{"role": "user", "content": "YOUR TEXT"}])' if has_template else '\nanswer("YOUR TEXT")'
     sections += ["## Use", _fenced(usage, "sh" if settings.format == "gguf" else "python")]
     if "YOUR TEXT" in (prompt := render(trained.tokenizer, [("user", "YOUR TEXT")]) or ""):
         sections += ["The chat template puts a message into this prompt:", _fenced(prompt, "text")]

@@ -60,7 +60,7 @@ def find_origin(request: str) -> Origin:
         if markers:
             log.warning(outdated)
         is_newest = final["step"] == max(checkpoints_in(path))  # then a damaged one is passed over
-        return _checkpoint(path if is_newest else checkpoint_path(path, final["step"]))
+        return _checkpoint(path if is_newest else checkpoint_path(path, final["step"]), final["step"])
     if not markers:
         return _checkpoint(path)
     saved = _saved_model(path)
@@ -70,11 +70,11 @@ def find_origin(request: str) -> Origin:
     return saved
 
 
-def _checkpoint(path: Path) -> Origin:
+def _checkpoint(path: Path, final_step: int | None = None) -> Origin:
     found = find_checkpoint(str(path), path, World(0, 1, torch.device("cpu")))
     assert found is not None
     run = _with_paths_from_here(found.manifest.run)
-    if found.path != path and found.manifest.step < run["plan"]["steps"]:
+    if found.path != path and found.manifest.step < (final_step or run["plan"]["steps"]):
         log.warning(
             f"The run has not finished: {found.path} is at step {found.manifest.step} of {run['plan']['steps']}."
         )

@@ -82,6 +82,8 @@ def warn_of_risks(plan: Plan, config: PretrainedConfig, has_chat_template: bool)
         log.warning(f"The epochs end before --max_train_step {settings.max_train_step}. Raise --num_epochs.")
     if settings.warmup_steps > steps:
         log.warning("The run ends before --warmup_steps, so the rate never reaches --lr.")
+    if plan.train.batching.rows_per_step > plan.train.rows_per_epoch > settings.batch_size_training:
+        log.info("A step has room for more rows than there are, so each epoch is one update.")
     if settings.batching_strategy == "packing" and steps < _FEW_UPDATES and not settings.max_train_step:
         log.warning("Packing leaves this little data few updates. For more, use --batching_strategy padding.")
 
@@ -98,6 +100,11 @@ def _warn_of_formats(plan: Plan, has_chat_template: bool) -> None:
         log.warning(
             "The model has a chat template. These rows are trained without it, and the saved model gets their prompt "
             "in its place. For an instruct model, add --as_chat."
+        )
+    if settings.prompt_column and not (settings.prompt_template or saved.is_chat):
+        log.info(
+            "Nothing stands between a prompt and its answer. Unless the prompts end in a cue of their own, add "
+            "--prompt_template '{prompt} Answer: ', or --as_chat for an instruct model."
         )
     if saved.is_chat and saved.prompts and (saved.prompts[-1][0] or saved.prompts[-1][2:] != ("",)):
         shape = as_template(saved.prompts[-1])

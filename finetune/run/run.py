@@ -1,6 +1,7 @@
 """The object that `finetune.prepare` returns."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,8 @@ from finetune.training.profiling import Profiler
 from finetune.training.signals import stop_requests
 
 log = logging.getLogger(__name__)
+
+_HARDLY_LOWER = 0.95
 
 
 class Run:
@@ -176,4 +179,7 @@ class Run:
             self._world.on_main(lambda: self._folder.write_lines("predictions.jsonl", comparison["answers"]))
         if after["eval_loss"] > comparison["before"].get("eval_loss", after["eval_loss"]):
             log.warning("The evaluation loss is higher than before training. Try a lower --lr or fewer --num_epochs.")
+        elif after["eval_loss"] > _HARDLY_LOWER * comparison["before"].get("eval_loss", math.inf):
+            more = ", --target_modules all-linear" * self._settings.use_peft
+            log.info(f"The evaluation loss hardly fell. A higher --lr{more} or more --num_epochs would teach it more.")
         return after | comparison

@@ -39,6 +39,8 @@ def size_up(
             "would_fit": [] if fit.fits else job.remedies(),
         },
         "execution": {
+            "trained_parameters": job.footprint.shape.weights.trained,
+            "sharded": settings.enable_fsdp or world.splits_model,
             "micro_batch_tokens": execution.token_budget,
             "layers": layers,
             "checkpointed_layers": checkpointed_layers(execution.checkpointed_part, layers),

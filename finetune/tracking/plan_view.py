@@ -124,32 +124,21 @@ def _size_lines(plan: Plan) -> Iterator[_Line]:
     line += f" through the model at once, with {recomputed or 'none'} of its {execution['layers']} layers recomputed"
     yield _Line(line + ", compiled" * execution["compile"] + ".")
     parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory["parts"].items())
-    each = f"each of {memory['world_size']} processes" if memory["world_size"] > 1 else "one process"
-    yield _Line(
-        f"Estimated memory for {each} on {memory['device']}: {_gib(plan['peak_memory_bytes'])} of "
-        f"{_gib(memory['available_bytes'])} ({parts})."
-        + " The vision tower's activations come on top."
-        * memory["omits_images"]
-    )
+    processes, peak, available = memory["world_size"], _gib(plan["peak_memory_bytes"]), _gib(memory["available_bytes"])
+    kind = "shards" if execution["sharded"] else "whole copies"
+    line = f"Estimated memory to train {execution['trained_parameters']:,} weights on {memory['device']}"
+    line += f", for each of {processes} {kind}" * (processes > 1) + f": {peak} of {available} ({parts})."
+    yield _Line(line + " The vision tower's activations come on top." * memory["omits_images"])
     if not memory["fits"]:
-        ways = [
-            " ".join(
-                filter(
-                    None,
-                    [
-                        way["flags"],
-                        f"on {way['world_size']} processes, which multiplies the global batch"
-                        * (way["world_size"] > memory["world_size"]),
-                    ],
-                )
-            )
-            + f" ({_gib(way['peak_memory_bytes'])})"
-            for way in memory["would_fit"]
-        ]
-        remedy = (
-            f"It would fit with: {'; or '.join(ways)}." if ways else "Lower --context_length, or take a smaller model."
-        )
-        yield _Line(f"The job is unlikely to fit, since a tenth of the memory should stay free. {remedy}", True)
+        remedy = "LoRA and QLoRA would not be enough. Take a smaller model or --context_length, or more memory."
+        if memory["would_fit"]:
+            remedy = f"It would fit with: {'; or '.join(_remedy(way, processes) for way in memory['would_fit'])}."
+        yield _Line(f"The job is unlikely to fit: it needs {peak} and a margin, and has {available}. {remedy}", True)
+
+
+def _remedy(way: Plan, processes: int) -> str:
+    more = f" on {way['world_size']} processes, which multiplies the global batch" * (way["world_size"] > processes)
+    return f"{way['flags']}{more} ({_gib(way['peak_memory_bytes'])})".lstrip()
 
 
 def _gib(size: int) -> str:

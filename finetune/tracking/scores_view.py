@@ -13,6 +13,15 @@ SCORES = {  # the label and the digits
     "rougeL": ("ROUGE-L", 1),
     "exact_match": ("Exact match", 1),
 }
+_FEWEST_SAMPLES = 10  # resampling fewer gives an interval that is far too narrow
+
+
+def interval_text(change: Mapping[str, float], digits: int) -> str:
+    if change["samples"] < _FEWEST_SAMPLES:
+        return "too few samples for an interval"
+    return f"{change['low']:+.{digits}f} to {change['high']:+.{digits}f}" + ", so it may be chance" * (
+        change["low"] <= 0 <= change["high"]
+    )
 
 
 def scores_text(results: Mapping[str, Any]) -> str:
@@ -22,8 +31,7 @@ def scores_text(results: Mapping[str, Any]) -> str:
         if key in results:
             line = f"{label:<12}" + "".join(f"{scores[key]:>10.{digits}f}" for scores in (base, results) if scores)
             if change := results.get("difference", {}).get(key):
-                line += "   {value:+.{0}f} ({low:+.{0}f} to {high:+.{0}f})".format(digits, **change)
-                line += ", which may be chance" * (change["low"] <= 0 <= change["high"])
+                line += f"   {change['value']:+.{digits}f} ({interval_text(change, digits)})"
             lines.append(line)
     answered = f"{results['generated']:,} answered" if results["generated"] else "--generation_samples N adds ROUGE"
     lines.append(

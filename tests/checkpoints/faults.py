@@ -17,7 +17,7 @@ from pathlib import Path
 from finetune.tracking.folder import checkpoints_in
 from tests.support.ranks import Job, run_cli
 from tests.support.runs import flags, record_of, weights_file
-from tests.support.tiny import demo_rows, save_tiny_model, train_tokenizer, write_jsonl
+from tests.support.tiny import brief_rows, save_tiny_model, train_tokenizer, write_jsonl
 
 STEPS = 12
 LORA = {"use_peft": True, "lora_dropout": 0.2}
@@ -77,7 +77,7 @@ def finish(job):
 def run_rounds(rounds, seed, folder):
     base = {
         "model_name": save_tiny_model("attention_dropout", train_tokenizer(), folder / "model"),
-        "dataset": write_jsonl(folder / "data.jsonl", demo_rows("train")[:16]),
+        "dataset": write_jsonl(folder / "data.jsonl", brief_rows("train", 16)),
         "batching_strategy": "padding",
         "num_epochs": 3,
         "lr": 1e-3,

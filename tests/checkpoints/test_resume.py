@@ -32,8 +32,8 @@ STOPS = {"inside": 4, "epoch_end": 6, "last": 9}
 
 
 @pytest.fixture
-def with_dropout(settings, tiny_model):
-    settings |= {"num_epochs": 3, "lr_scheduler": "cosine", "warmup_steps": 2}
+def with_dropout(settings, tiny_model, brief_files):
+    settings |= brief_files | {"num_epochs": 3, "lr_scheduler": "cosine", "warmup_steps": 2}
     return {
         "full": settings | {"model_name": tiny_model("attention_dropout")},
         "lora": settings | {"use_peft": True, "lora_dropout": 0.2},

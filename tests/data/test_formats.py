@@ -166,6 +166,7 @@ def test_long_tokens_lose_the_middle_of_their_prompt(load):
         ({"en": "a", "output": "b"}, {"prompt_template": "{{ en }}"}, "single braces"),
         ({"question": "a", "answer": "b"}, {"response_column": "question"}, "both in the prompt and the answer"),
         ({"question": "a", "answer": "b"}, {"prompt_template": "{answer}", "response_column": "answer"}, "both in"),
+        ({"Ticket No": "1", "mail": "a", "team": "b"}, {}, "--prompt_column mail --response_column team"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, {}, "--response_column chosen"),
         ({"conversation": "a", "summary": "b"}, {}, "--prompt_column conversation --response_column summary"),
         ({"dialogue": "", "summary": "b"}, {}, r"no usable row: no dialogue \(line 1\)"),

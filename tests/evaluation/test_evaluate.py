@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -141,3 +142,10 @@ def test_the_interval_is_that_of_paired_samples():
     found = differences(Scores(base + change, ones), Scores(base, ones), seed=1)["eval_loss"]
     margin = 1.96 * change.std() / 20
     assert [found["low"], found["high"]] == pytest.approx([change.mean() - margin, change.mean() + margin], abs=0.02)
+
+
+def test_a_few_samples_get_no_interval(settings, capsys):
+    finetune.main(**settings | {"max_train_step": 1})
+    for data, said in [(settings["eval_dataset"], "too few samples"), (settings["dataset"], r"\(-[\d.]+ to [-+]")]:
+        assert run_command(["evaluate", "--checkpoint", "out", "--dataset", data]) == 0
+        assert re.search(f"Loss .*{said}", capsys.readouterr().out)

@@ -58,12 +58,13 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_parts_are_what_a_real_step_holds(settings, tiny_model, kind, plan, monkeypatch):
+def test_the_parts_are_what_a_real_step_holds(settings, brief_files, tiny_model, kind, plan, monkeypatch):
     settings |= {
         "model_name": tiny_model("awkward_tied"),
         "batch_size_training": 11,
         "micro_batch_tokens": 4000,
     } | KINDS[kind]
+    settings |= brief_files
     foretold, formula = [], estimate.Footprint.kept_by_layer
     monkeypatch.setattr(estimate.Footprint, "kept_by_layer", lambda *given: foretold.append(formula(*given)) or 0)
     parts = plan(settings)["memory"]["parts"]

@@ -10,7 +10,7 @@ import pytest
 import finetune
 from finetune.errors import InputError
 from finetune.run import inputs
-from finetune.training.step import TrainingStep
+from finetune.training.update import Update
 from tests.support.ranks import Job, run_cli
 from tests.support.runs import flags, metrics
 from tests.support.tiny import demo_rows, write_jsonl
@@ -18,16 +18,16 @@ from tests.support.tiny import demo_rows, write_jsonl
 
 def fail_on_rank_1(*arguments):
     """Rank 0 waits in a collective, and rank 2 is stuck as it would be in NCCL."""
-    update = TrainingStep._update
+    update = Update.__call__
 
-    def faulty(self, step, loss):
-        if step == 2 and self.world.rank == 1:
+    def faulty(self, step, *others):
+        if step == 2 and self._world.rank == 1:
             raise RuntimeError("a fault on one rank")
-        if step == 2 and self.world.rank == 2:
+        if step == 2 and self._world.rank == 2:
             time.sleep(1000)
-        return update(self, step, loss)
+        return update(self, step, *others)
 
-    TrainingStep._update = faulty
+    Update.__call__ = faulty
     run_cli(*arguments)
 
 

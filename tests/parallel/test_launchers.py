@@ -66,10 +66,10 @@ def assert_same_as_one_process(settings, folder):
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
-def test_the_scenarios_under_accelerate(settings, launch):
+def test_the_scenarios_under_accelerate(settings, brief_files, launch):
     config, zero = LAUNCHES[launch]
     del settings["mixed_precision"]
-    settings |= {"batch_size_training": 2, "lr_scheduler": "linear"}
+    settings |= brief_files | {"batch_size_training": 2, "lr_scheduler": "linear"}
     Path("zero.json").write_text(json.dumps(zero))
     shared = settings | ({"deepspeed": "zero.json"} if zero else {})
     Path("runs.json").write_text(

@@ -11,7 +11,7 @@ from finetune.errors import InputError
 from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
 from tests.support.ranks import Job
 from tests.support.runs import LORA, METHODS, metrics, saved_weights, train_each
-from tests.support.tiny import demo_rows, write_jsonl
+from tests.support.tiny import brief_rows, demo_rows, write_jsonl
 
 FSDP = {"enable_fsdp": True}
 HYBRID = FSDP | {"sharding_strategy": "HYBRID_SHARD", "sharding_group_size": 2, "replica_group_size": 2}
@@ -38,10 +38,10 @@ OPTIONS = {
 
 
 @pytest.fixture(scope="module")
-def uneven(base_settings, tmp_path_factory):
+def uneven(base_settings, brief_files, tmp_path_factory):
     """Steps of 12 rows and then of 1, fewer than the ranks, with more micro-batches on some ranks than on others."""
-    dataset = write_jsonl(tmp_path_factory.mktemp("uneven") / "train.jsonl", demo_rows("train")[:13])
-    return base_settings | {"dataset": dataset, "micro_batch_tokens": 600, "gradient_clipping": True}
+    dataset = write_jsonl(tmp_path_factory.mktemp("uneven") / "train.jsonl", brief_rows("train", 13))
+    return base_settings | brief_files | {"dataset": dataset, "micro_batch_tokens": 220, "gradient_clipping": True}
 
 
 def split_over(ranks):

@@ -171,7 +171,7 @@ def run_out_of_memory(settings):
 
     run = finetune.prepare(**settings)
     run.model.model.rotary_emb.register_forward_hook(fail)
-    with pytest.raises(TrainingError, match="Lower --micro_batch_tokens"):
+    with pytest.raises(TrainingError, match=r"ran out of memory.*--micro_batch_tokens"):
         run.train()
 
 

@@ -56,6 +56,12 @@ def demo_rows(split):
     return [json.loads(line) for line in lines]
 
 
+def brief_rows(split, count):
+    """A third as long, and of unequal lengths, for tests that run hundreds of steps."""
+    rows = demo_rows(split)[:count]
+    return [{column: row[column][: len(row[column]) // 3] for column in ("dialogue", "summary")} for row in rows]
+
+
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)

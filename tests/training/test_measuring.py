@@ -26,6 +26,7 @@ def settings(settings):
     """Every row is the same, so every step does the same work."""
     row = demo_rows("train")[0]
     rows = write_jsonl("same.jsonl", [row | {"dialogue": row["dialogue"][:60]}] * 28)
+    settings |= {"share_prefixes": False, "disable_optimizations": "last_layer_rows"}
     return settings | {"dataset": rows, "eval_dataset": None, "run_validation": False, "num_epochs": 1}
 
 
@@ -55,6 +56,12 @@ def test_the_count_is_the_arithmetics_and_the_speed_that_of_the_later_steps(sett
     speed = sum(step["tokens"] for step in later) / sum(step["seconds"] for step in later)
     assert results["model_tflops"] == pytest.approx(results["flops_per_token"] * speed / 1e12)
     assert "TFLOP/s" in summary_text(results)
+
+
+def test_work_that_is_skipped_is_not_counted(settings):
+    whole = finetune.main(**settings, flop_counter=True)["flops_per_token"]
+    shared = finetune.main(**settings | {"share_prefixes": True, "output_dir": "shared"}, flop_counter=True)
+    assert whole / 4 < shared["flops_per_token"] < whole / 2, "four equal rows share all but the head"
 
 
 def test_a_product_that_is_added_in_place_is_counted():

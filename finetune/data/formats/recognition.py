@@ -18,7 +18,7 @@ Format = PairFormat | MessagesFormat | TextFormat | TokensFormat
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _TOOLS_COLUMNS = ("tools", "functions")
 MESSAGES_COLUMNS = ("messages", "conversations", "conversation")
-_NEVER_SUGGESTED = ("", "id", "index", "rejected")
+_NEVER_SUGGESTED = re.compile(r"|rejected|(.*[ _])?(id|index|no\.?|nr\.?|number|#)")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["']role["']\s*:\s*["']assistant["']""", re.DOTALL)
 _ASKS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.asks))
 _ANSWERS = tuple(dict.fromkeys(name for known in KNOWN_PAIRS for name in known.answers))
@@ -118,7 +118,7 @@ class Recogniser:
         wanted |= dict.fromkeys(self._prompt[1::2] if self._prompt else (), "--prompt_template")
         if missing := [column for column in wanted if column not in columns]:
             return f"{table} has no column {missing[0]!r}, which {wanted[missing[0]]} names. Its columns are: {listed}."
-        named = [shlex.quote(column[:40]) for column in columns if column not in _NEVER_SUGGESTED] or ["COLUMN"]
+        named = [shlex.quote(column[:40]) for column in columns if not _NEVER_SUGGESTED.fullmatch(column)] or ["COLUMN"]
         flags = f"--prompt_column {named[0]} --response_column {named[-1]}" if len(named) > 1 else ""
         return (
             f"{table} has no columns of a known format. Its columns are: {listed}. Say what to learn from, as in "

@@ -16,7 +16,7 @@ from finetune.tracking.durable import write_durably
 from finetune.tracking.plan_view import source_lines
 from finetune.tracking.report import charts
 from finetune.tracking.report.reading import StoredRun, read_run
-from finetune.tracking.scores_view import SCORES
+from finetune.tracking.scores_view import SCORES, interval_text
 
 FILE_NAME = "report.html"
 
@@ -99,7 +99,7 @@ def _results(run: StoredRun) -> dict[str, str]:
     for key, (label, digits) in SCORES.items():
         if key in run.comparison.get("difference", ()):
             base, change = run.comparison["base"][key], run.comparison["difference"][key]
-            interval = f"95% interval of the change: {change['low']:+.{digits}f} to {change['high']:+.{digits}f}"
+            interval = f"95% interval of the change: {interval_text(change, digits)}"
             rows[f"{label}, by evaluate"] = f"{base:.{digits}f} → {run.comparison[key]:.{digits}f} ({interval})"
         elif key in run.final and not key.startswith("eval"):
             rows[label] = f"{run.final[key]:.{digits}f}"
