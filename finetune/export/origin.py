@@ -11,7 +11,7 @@ import torch
 
 from finetune.checkpoints.finding import find_checkpoint
 from finetune.checkpoints.manifest import MANIFEST, TRAINER_STATE
-from finetune.config.sources import RECIPES, exists, expanded
+from finetune.config.sources import RECIPES, exists, expanded, listed
 from finetune.data.prompt_format import FILE_NAME, PromptFormat
 from finetune.errors import InputError, first_line
 from finetune.parallel.world import World
@@ -38,8 +38,11 @@ class Origin:
         """The folder with the run's own tokenizer. A checkpoint has none, but the run's final model may."""
         folder = self.path.absolute().parent if self.is_checkpoint else self.path
         with suppress(InputError, LookupError):
-            if not self.is_checkpoint or _read_json(folder / "run.json")["data"] == self.run["data"]:
-                return folder if (folder / "tokenizer_config.json").is_file() else None
+            is_own = not self.is_checkpoint or _read_json(folder / "run.json")["data"] == self.run["data"]
+            if is_own and (folder / "tokenizer_config.json").is_file():
+                return folder
+        if "custom_dataset" in listed(self.run.get("settings", {}).get("dataset")):
+            log.warning("If the run's custom dataset changed the tokenizer, give the changed one as --tokenizer_name.")
         return None
 
 
@@ -107,9 +110,10 @@ def _with_paths_from_here(run: dict[str, Any]) -> dict[str, Any]:
     def from_here(name: str) -> str:
         return str(home / name) if name not in RECIPES and exists(str(home / name)) else name
 
-    def moved(values: dict[str, Any]) -> dict[str, Any]:
-        groups = {key: moved(value) for key, value in values.items() if isinstance(value, dict)}
-        paths = {key: values[key] for key in values.keys() & _PATHS if isinstance(values[key], str)}
+    def moved(values: dict[str, Any], group: str = "") -> dict[str, Any]:
+        groups = {key: moved(value, key) for key, value in values.items() if isinstance(value, dict)}
+        names = {"train_split", "test_split"} if group == "grammar_dataset" else _PATHS
+        paths = {key: values[key] for key in values.keys() & names if isinstance(values[key], str)}
         return values | groups | {key: ",".join(map(from_here, value.split(","))) for key, value in paths.items()}
 
     return run | {"settings": moved(run["settings"])}

@@ -1,6 +1,5 @@
 """A trained model without its values: built as training built it but on the meta device, with a plan to read it."""
 
-import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from finetune.config.export_settings import ExportSettings
 from finetune.config.schema import Settings
-from finetune.config.sources import expanded, listed
+from finetune.config.sources import expanded
 from finetune.errors import InputError
 from finetune.export.origin import Origin
 from finetune.export.pretrained import adapter_names
@@ -44,8 +43,6 @@ from finetune.weights.names import named_tensors, stored_adapter_name, without_w
 from finetune.weights.quantised import Packing, kernels
 from finetune.weights.sources import state_dict_prefix
 from finetune.weights.stored import in_checkpoint, in_files
-
-log = logging.getLogger(__name__)
 
 # The run's settings that say which model was trained.
 _OF_AN_ADAPTER = ("use_peft", "quantization", "quantization_config")
@@ -243,10 +240,8 @@ def _base_settings(origin: Origin, adapter: PeftConfig | None, settings: ExportS
         values |= {name: stored[name] for name in _OF_AN_ADAPTER if name in stored}
     elif settings.model_name:
         raise InputError(f"{origin.path} holds a whole model, which needs no base. Leave out --model_name.")
-    if tokenizer := origin.saved_tokenizer():
+    if not settings.tokenizer_name and (tokenizer := origin.saved_tokenizer()):
         values["tokenizer_name"] = str(tokenizer)
-    elif "custom_dataset" in listed(stored.get("dataset")) and not settings.tokenizer_name:
-        log.warning("If the run's custom dataset changed the tokenizer, give the changed one as --tokenizer_name.")
     if (origin.is_checkpoint or adapter) and (dcp_path := stored.get("fsdp_config", {}).get("dcp_path")):
         values |= {"enable_fsdp": True, "fsdp_config": {"dcp_path": dcp_path}}
     values |= settings.model_dump(include={"model_name", "tokenizer_name", "trust_remote_code"}, exclude_none=True)

@@ -148,9 +148,8 @@ def _models(
     plain |= {name: flags[name] for name in flags.keys() & {"tokenizer_name"}}
     if origin is None:
         return plain | {"model_name": checkpoint}, None
-    home = origin.path.parent if origin.is_checkpoint else origin.path
-    if any(home.glob("tokenizer*")) and (home == origin.path or (home / "run.json").exists()):
-        values = values | {"tokenizer_name": flags.get("tokenizer_name", str(home))}
+    if "tokenizer_name" not in flags and (tokenizer := origin.saved_tokenizer()):
+        values = values | {"tokenizer_name": str(tokenizer)}
     if adapter_base := _adapter_base(origin.path):
         values = {"model_name": adapter_base} | values | {"use_peft": True, "from_peft_checkpoint": str(origin.path)}
     shared: tuple[str, ...] = ("model_name", "tokenizer_name", "fsdp_config.dcp_path")

@@ -53,9 +53,9 @@ def break_and_resume(variants):
     [
         (1, {}),
         (1, {"mixed_precision": "fp16"}),
-        (3, {"batch_size_training": 1}),
+        pytest.param(3, {"batch_size_training": 1}, marks=pytest.mark.long),
         (2, FSDP | {"batch_size_training": 2}),
-        (2, FSDP | {"batch_size_training": 2, "mixed_precision": "bf16"}),
+        pytest.param(2, FSDP | {"batch_size_training": 2, "mixed_precision": "bf16"}, marks=pytest.mark.long),
     ],
     ids=["one", "fp16", "ddp3", "fsdp2", "fsdp2-bf16"],
 )

@@ -171,6 +171,7 @@ def test_a_write_that_finds_no_room_is_explained_and_leaves_earlier_checkpoints(
     )
 
 
+@pytest.mark.long
 def test_sigkill_at_random_moments(tmp_path):
     kills = run_rounds(rounds=4, seed=0, folder=tmp_path)
     assert kills.total() >= 4 and kills["during a save"]

@@ -52,6 +52,7 @@ def test_it_agrees_with_training_and_with_plain_generation(settings, tokenizer, 
             assert row[f"loss_{key}"] == pytest.approx(loss.item(), abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_checkpoint_of_another_layout_in_one_process_and_on_two(settings, capsys):
     runs = [settings | {"pipeline_parallel": 2, "output_dir": "stages"}, settings | LORA | {"enable_fsdp": True}]
     Job(2, train_each, *runs).results()
@@ -98,6 +99,22 @@ def test_a_run_with_relative_paths_opens_from_elsewhere(settings, capsys, monkey
     finetune.main(**settings | near | {"max_train_step": 1})
     monkeypatch.chdir("out")
     assert "base" in evaluate(capsys, "checkpoint-1")
+
+
+def test_the_grammar_recipes_relative_files_are_found_from_elsewhere(settings, capsys, monkeypatch):
+    Path("pairs.csv").write_text("input,target\nshe go,she goes\nit are,it is\n")
+    recipe = {"train_split": "pairs.csv", "test_split": "pairs.csv"}
+    del settings["eval_dataset"]
+    trained = finetune.main(**settings | {"dataset": "grammar_dataset", "grammar_dataset": recipe})
+    monkeypatch.chdir("out")
+    assert evaluate(capsys, ".")["eval_loss"] == pytest.approx(trained["eval_loss"], abs=1e-5)
+
+
+def test_a_checkpoint_does_not_take_the_tokenizer_of_another_run_beside_it(settings, capsys):
+    trained = finetune.main(**settings | {"num_epochs": 1})
+    finetune.main(**settings | {"max_train_step": 1, "add_tokens": ["Summary"], "output_dir": "other"})
+    shutil.move("out/checkpoint-3", "other")
+    assert evaluate(capsys, "other/checkpoint-3")["eval_loss"] == pytest.approx(trained["eval_loss"], abs=1e-5)
 
 
 def test_a_plain_model_needs_data_and_has_no_base(settings, capsys):

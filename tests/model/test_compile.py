@@ -22,6 +22,7 @@ def is_compiled(folder):
     return json.loads(Path(folder, "run.json").read_text())["execution"]["compiled"]
 
 
+@pytest.mark.long
 def test_compiled_training(settings):
     """One test, since its parts share the kernels and each worker would compile them anew."""
     settings |= {"compile": True, "batch_size_training": 2, "gradient_accumulation_steps": 2, "save_steps": 2}

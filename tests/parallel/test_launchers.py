@@ -65,7 +65,9 @@ def assert_same_as_one_process(settings, folder):
     assert_tensors_match(saved_weights({"output_dir": folder}), saved_weights(alone))
 
 
-@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize(
+    "launch", [pytest.param(name, marks=[pytest.mark.long] * (name != "fsdp")) for name in LAUNCHES]
+)
 def test_the_scenarios_under_accelerate(settings, brief_files, launch):
     config, zero = LAUNCHES[launch]
     del settings["mixed_precision"]
@@ -125,6 +127,7 @@ def test_torchrun_on_two_nodes(settings):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+@pytest.mark.long
 def test_torchrun_recovers_from_a_killed_worker_by_itself(settings):
     settings |= {"enable_fsdp": True, "batch_size_training": 2, "num_epochs": 8, "resume_from_checkpoint": "auto"}
     Job(2, train_each, settings | {"output_dir": "unbroken"}).results()

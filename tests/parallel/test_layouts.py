@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 import finetune
 from finetune.errors import InputError
 from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
-from tests.support.ranks import Job
+from tests.support.ranks import Job, long_beyond_two_ranks
 from tests.support.runs import LORA, METHODS, metrics, saved_weights, train_each
 from tests.support.tiny import brief_rows, demo_rows, write_jsonl
 
@@ -66,7 +66,7 @@ def assert_matches(settings, expected):
     assert metrics(settings["output_dir"], "eval_loss")[-1]["eval_loss"] == pytest.approx(eval_loss, abs=1e-4)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", long_beyond_two_ranks(LAYOUTS))
 def test_each_layout_matches_the_oracle(uneven, tiny_model, oracle_for, layout):
     ranks, options = LAYOUTS[layout]
     runs = {

@@ -61,6 +61,7 @@ def larger_tokenizer(tokenizer):
     return {"tokenizer_name": "larger"}
 
 
+@pytest.mark.long
 def test_each_rank_loads_its_part_and_the_parts_act_as_the_whole(settings, larger_tokenizer):
     variants = [settings, settings | LORA | larger_tokenizer]
     layouts = [TP | PP, TP | FSDP, PP | FSDP]

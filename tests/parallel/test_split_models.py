@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM
 import finetune
 from finetune.weights.dcp_reader import DcpReader
 from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
-from tests.support.ranks import Job
+from tests.support.ranks import Job, long_beyond_two_ranks
 from tests.support.runs import LORA, metrics, saved_weights, train_each
 from tests.support.tiny import demo_rows, write_jsonl
 
@@ -141,7 +141,7 @@ def trained_in(launched):
     return lambda layout: launched(layout)[0]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", long_beyond_two_ranks(LAYOUTS))
 def test_each_layout_matches_the_oracle(trained_in, assert_matches_oracle, layout):
     for case, settings in trained_in(layout).items():
         assert_matches_oracle(settings, *case)
@@ -193,6 +193,7 @@ def test_one_process_resumes_from_any_layout(trained_in, settings_for, assert_ma
         assert_matches_oracle(settings, *case)
 
 
+@pytest.mark.long
 def test_layouts_resume_from_each_other(trained_in, settings_for, assert_matches_oracle):
     alone = settings_for("one", TIED, "full")
     finetune.main(**alone)

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 from finetune import cli
@@ -29,6 +30,11 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def long_beyond_two_ranks(layouts):
+    """The names of layouts whose first entry is their number of ranks, as a test's parameters."""
+    return [pytest.param(name, marks=[pytest.mark.long] * (ranks > 2)) for name, (ranks, *_) in layouts.items()]
 
 
 def _rank_main(environment, folder, function, arguments):

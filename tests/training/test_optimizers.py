@@ -141,6 +141,7 @@ def unbroken_and_resumed(cases):
     return held
 
 
+@pytest.mark.long
 def test_every_layout_resumes_bit_for_bit_and_keeps_its_copies_alike(settings, tiny_model):
     settings |= {"model_name": tiny_model("qwen3_tied"), "run_validation": False, "max_train_step": 3, "save_steps": 2}
     halves = {"batch_size_training": 2}

@@ -41,6 +41,7 @@ def test_gradients_match_the_oracle_and_reach_the_vision_tower(vision_settings, 
     assert max(gradient.abs().max() for name, gradient in applied.items() if "vision_model" in name) > 1e-3
 
 
+@pytest.mark.long
 def test_text_and_images_mix_across_two_ranks(vision_settings):
     cases = [
         vision_settings(family)
