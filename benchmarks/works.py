@@ -88,14 +88,14 @@ def write_rows(job: Job) -> None:
 def _made_rows(job: Job, samples: Any, tokenizer: Any) -> list[dict[str, Any]]:
     """Of the dialogues' own text."""
     pairs = [samples.prompt_and_answer(index) for index in range(min(len(samples), 800))]
-    stream = [token for prompt, answer in pairs for token in prompt + answer if token not in tokenizer.all_special_ids]
+    special = set(tokenizer.all_special_ids)
+    stream = [token for prompt, answer in pairs for token in prompt + answer if token not in special]
     if job.work == "long":
         starts = range(0, len(stream) - _LONG_TOKENS, _LONG_TOKENS)
         return [{"input_ids": stream[start : start + _LONG_TOKENS]} for start in starts]
     system, roles = stream[-_SYSTEM_TOKENS:], ("system", "user", "assistant")
-    chats = [
-        (system, prompt[8 : 8 + _QUESTION_TOKENS], answer[:-1]) for prompt, answer in pairs
-    ]  # after the instruction
+    question = slice(8, 8 + _QUESTION_TOKENS)  # after the instruction
+    chats = [(system, prompt[question], answer[:-1]) for prompt, answer in pairs]
     return [
         {
             "messages": [

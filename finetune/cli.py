@@ -6,6 +6,8 @@ import json
 import operator
 import os
 import re
+import select
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -34,6 +36,7 @@ from finetune.tracking.summary import summary_text
 S = TypeVar("S", bound=Section)
 
 _FLAG = re.compile(r"--|-[A-Za-z]")
+_STDOUT = 1
 
 
 def entry_point() -> None:
@@ -53,9 +56,20 @@ def entry_point() -> None:
 def run_command(arguments: Sequence[str], report_once: Callable[[Callable[[], int]], int] = operator.call) -> int:
     try:
         _dispatch(list(arguments))
+        sys.stdout.flush()
     except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, BrokenPipeError) and _nobody_reads_the_output():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)  # Python flushes once more as it exits
+            return 128 + signal.SIGPIPE
         return report_once(functools.partial(_show_failure, error))
     return 0
+
+
+def _nobody_reads_the_output() -> bool:
+    """As after `| head`. Any other broken pipe is a failure."""
+    poll = select.poll()
+    poll.register(_STDOUT, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _show_failure(error: BaseException) -> int:

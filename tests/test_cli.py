@@ -93,6 +93,15 @@ def test_help_and_mistakes_answer_without_the_heavy_libraries(arguments, code):
     assert "pydantic" in imported and not imported & {"torch", "transformers", "datasets", "numpy", "wandb"}
 
 
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_output_that_nobody_reads_ends_quietly(flag):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as pipe:
+        finished = subprocess.run([sys.executable, "-m", "finetune", flag], stdout=pipe, stderr=subprocess.PIPE)
+    assert (finished.returncode, finished.stderr) == (141, b"")
+
+
 def test_help_lists_every_flag_under_a_heading(capsys):
     assert cli.run_command(["train", "--lr", "1", "-h"]) == 0
     text = capsys.readouterr().out
