@@ -29,15 +29,28 @@ def is_fusable(layer: Any) -> bool:
 
 
 def pointwise(kernels: Kernels, region: Region, first: Tensor, second: Tensor) -> Tensor:
-    return _Projected.apply(kernels, region, first, second)[0]  # type: ignore[no-untyped-call,no-any-return]
+    return project(kernels, region, first, second, [], first.dtype)[0]
 
 
 def project(
     kernels: Kernels, region: Region, first: Tensor, second: Tensor, layers: Sequence[nn.Module], dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
-    """Each fusable layer's output for the region's rows."""
-    matrices = (None if tensor is None else tensor.to(dtype) for layer in layers for tensor in _matrices(layer))
-    return _Projected.apply(kernels, region, first, second, *matrices)  # type: ignore[no-untyped-call,no-any-return]
+    """Each fusable layer's output for the region's rows.
+
+    The large products are added after the node is made. Recomputation stops once a layer's last node has saved its
+    inputs, and so leaves out the last product, which no gradient needs.
+    """
+    matrices = [None if tensor is None else tensor.to(dtype) for layer in layers for tensor in _matrices(layer)]
+    with torch.autocast(first.device.type, enabled=False):
+        with torch.no_grad():
+            rows = kernels(region.forward, first, second, *region.constants)
+        outputs: tuple[Tensor, ...] = _Projected.apply(kernels, region, rows, first, second, *matrices)  # type: ignore[no-untyped-call]
+        for output, (weight, bias, down, _) in zip(outputs, _by_layer(matrices), strict=False):
+            if bias is None and down is None:
+                torch.mm(rows, weight.detach().T, out=output.detach())
+            else:
+                output.detach().addmm_(rows, weight.detach().T)
+    return outputs
 
 
 def _matrices(layer: Any) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
@@ -55,26 +68,25 @@ def _by_layer(values: Sequence[Any]) -> list[Sequence[Any]]:
 class _Projected(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: Kernels, region: Region, first: Tensor, second: Tensor, *matrices: Tensor | None
+        ctx: Any, kernels: Kernels, region: Region, rows: Tensor, first: Tensor, second: Tensor, *matrices: Any
     ) -> tuple[Tensor, ...]:
-        outputs: list[Tensor] = []
-        low_ranks: list[Any] = []
-        with torch.autocast(first.device.type, enabled=False):
-            rows = kernels(region.forward, first, second, *region.constants)
-            for weight, bias, down, up in _by_layer(matrices):
-                outputs.append(functional.linear(rows, weight, bias))
-                low_ranks.append(None if down is None else rows @ down.T)
-                if down is not None:
-                    outputs[-1].addmm_(low_ranks[-1], up.T)
+        """The outputs hold the adapter's part and the bias, and are left empty where there is neither."""
+        outputs, low_ranks = [], []
+        for weight, bias, down, up in _by_layer(matrices):
+            low_ranks.append(low_rank := None if down is None else rows @ down.T)
+            if low_rank is not None:
+                outputs.append(functional.linear(low_rank, up, bias))
+            else:
+                outputs.append(rows.new_empty(len(rows), len(weight)) if bias is None else bias.repeat(len(rows), 1))
         ctx.save_for_backward(first, second, *matrices, *low_ranks)
         ctx.kernels, ctx.region, ctx.count = kernels, region, len(outputs)
-        return tuple(outputs or [rows])
+        return tuple(outputs or [rows.detach()])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         first, second, *saved = ctx.saved_tensors
         layers, low_ranks = _by_layer(saved[: 4 * ctx.count]), saved[4 * ctx.count :]
-        wants_first, wants_second, *others = ctx.needs_input_grad[2:]
+        wants_first, wants_second, *others = ctx.needs_input_grad[3:]
         wishes, region = _by_layer(others), ctx.region
         of_low_ranks: list[Any] = [
             None if up is None else each @ up for each, (*_, up) in zip(gradients, layers, strict=False)
@@ -95,7 +107,7 @@ class _Projected(torch.autograd.Function):
         elif again:
             rows = ctx.kernels(region.forward, first, second, *region.constants)
 
-        results = [None, None, of_first, of_second]
+        results = [None, None, None, of_first, of_second]
         for gradient, low_rank, of_low_rank, wished in zip(gradients, low_ranks, of_low_ranks, wishes, strict=False):
             results += [
                 gradient.T @ rows if wished[0] else None,

@@ -64,6 +64,17 @@ def test_work_that_is_skipped_is_not_counted(settings):
     assert whole / 4 < shared["flops_per_token"] < whole / 2, "four equal rows share all but the head"
 
 
+@pytest.mark.parametrize("disabled", [[], ["fused_layers"]], ids=["fused", "unfused"])
+def test_a_recomputed_layer_leaves_out_its_last_product(settings, tokenizer, disabled):
+    settings |= {"activation_checkpointing": True, "disable_optimizations": ["last_layer_rows", *disabled]}
+    config = AutoConfig.from_pretrained(settings["model_name"])
+    width, length = config.hidden_size, len(encode_file(settings["dataset"], tokenizer)[0][0]) - 1
+    weights = 2 * width * (width + config.num_key_value_heads * config.head_dim + config.intermediate_size)
+    again = config.num_hidden_layers * length * (2 * weights + 4 * length * width) / (length + 1)
+    counted = finetune.main(**settings, flop_counter=True)["flops_per_token"]
+    assert counted == pytest.approx(flops_by_hand(settings, tokenizer, True) + again, rel=1e-3)
+
+
 def test_a_product_that_is_added_in_place_is_counted():
     output, left, right = torch.zeros(2, 5), torch.ones(2, 3), torch.ones(3, 5)
     meter = FlopMeter(range(1, 2), 0, World(0, 1, torch.device("cpu")))
