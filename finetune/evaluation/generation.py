@@ -10,6 +10,7 @@ from finetune.data.encoding.encoder import Question
 from finetune.model.hub import quiet_transformers
 from finetune.model.precision import Precision
 from finetune.model.scorers import Model
+from finetune.tracking.tally import Tally
 
 # Each new token reads all the weights, so many prompts should share that. The tokens bound the memory.
 _PROMPTS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192
@@ -22,8 +23,12 @@ class Generator:
     precision: Precision
     device: torch.device
 
-    def answers(self, questions: Sequence[Question], max_new_tokens: int) -> list[str]:
-        """Texts of like length are answered together, and a question with images alone."""
+    def answers(self, questions: Sequence[Question], max_new_tokens: int, tally: Tally | None = None) -> list[str]:
+        """Texts of like length are answered together, and a question with images alone.
+
+        Give a `tally` if these are a part of the questions.
+        """
+        tally = tally or Tally(len(questions), "prompts answered")
         texts = sorted(
             (i for i, asked in enumerate(questions) if not asked.media), key=lambda i: len(questions[i].tokens)
         )
@@ -36,6 +41,7 @@ class Generator:
         answers: dict[int, str] = {}
         for indices in groups + [[i] for i, asked in enumerate(questions) if asked.media]:
             answers.update(zip(indices, self._batch([questions[i] for i in indices], max_new_tokens), strict=True))
+            tally.add(len(indices))
         return [answers[index] for index in range(len(questions))]
 
     def stream(self, question: Question, max_new_tokens: int, show: Callable[[str], None]) -> str:

@@ -17,6 +17,7 @@ from finetune.model.scorers import Scorer
 from finetune.model.work import divide_work
 from finetune.parallel.layout import Runner
 from finetune.parallel.world import World
+from finetune.tracking.tally import Tally
 
 # However small --val_batch_size is, the model gets full micro-batches.
 _BATCHES_AT_ONCE = 16
@@ -33,6 +34,7 @@ def evaluation_loss(
 ) -> float:
     batches = itertools.islice(loader, max_batches or None)
     total, targets = 0.0, 0
+    tally = Tally(min(len(loader), max_batches or len(loader)), "batches evaluated")
     scorer.model.eval()
     with torch.no_grad(), scorer.active():
         while some := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
@@ -40,6 +42,7 @@ def evaluation_loss(
             work = divide_work(some, scorer, runner.passes_wanted, world)
             total += runner.evaluate(scorer.passes(work.micro_batches))
             targets += work.target_tokens
+            tally.add(len(some))
     if not targets:
         raise TrainingError("The evaluated rows hold no target token. Raise --max_eval_step or --context_length.")
     loss = sum(world.gather_over_data(total)) / targets
@@ -56,6 +59,7 @@ def sample_losses(
 ) -> tuple[Floats, Floats]:
     """Each sample's summed loss, and its number of targets. Every rank computes all of them."""
     losses, targets = np.zeros(len(samples)), samples.column("target_count").astype(np.float64)
+    tally = Tally(len(samples), "samples scored")
     scorer.model.eval()
     with torch.no_grad(), scorer.active():
         for first in range(0, len(samples), _SAMPLES_AT_ONCE):
@@ -68,6 +72,7 @@ def sample_losses(
                 counts = [int((piece.shift_labels != NO_LOSS).sum()) for piece in group]
                 for piece, own in zip(group, of_tokens.split(counts), strict=True):
                     losses[owner[id(piece)]] += float(own.sum())
+            tally.add(len(indices))
     if not np.isfinite(losses).all():
         where = samples.where(int(np.isfinite(losses).argmin()))
         raise TrainingError(f"The loss of {where} is not finite. Try --mixed_precision no, or an earlier checkpoint.")

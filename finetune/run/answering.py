@@ -19,6 +19,7 @@ from finetune.data.reading.rows import Reading, Row, RowProblem, Unusable, colum
 from finetune.errors import InputError
 from finetune.run.reopening import Reopened, reopen
 from finetune.tracking.console import is_first_process, printable, stderr
+from finetune.tracking.tally import Tally
 
 _ROWS_AT_ONCE = 64
 _OF_TRAINING = {"prompt_template", "response_column", "as_chat", "chat_template"}
@@ -80,10 +81,11 @@ class _Asker:
         for row in rows:  # before the model is loaded and anything is printed
             self._question(path, row)
         generator, limit = self._opened.tuned_model().generator, self._opened.settings.max_new_tokens
+        tally = Tally(len(rows), "prompts answered")
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = rows[first : first + _ROWS_AT_ONCE]
             questions = [self._question(path, row) for row in some]
-            for row, asked, answer in zip(some, questions, generator.answers(questions, limit), strict=True):
+            for row, asked, answer in zip(some, questions, generator.answers(questions, limit, tally), strict=True):
                 line = {"place": row.place, "prompt": generator.text(asked.tokens), "answer": answer}
                 _show(json.dumps(line) + "\n")
 

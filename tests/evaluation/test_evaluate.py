@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -12,7 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import finetune
 from finetune.cli import run_command
+from finetune.evaluation import generation
 from finetune.evaluation.metrics import Scores, answer_scores, differences
+from finetune.tracking import tally
 from tests.support.oracle import encode_file
 from tests.support.ranks import Job, run_cli
 from tests.support.runs import LORA, METHODS, metrics, train_each
@@ -50,6 +53,20 @@ def test_it_agrees_with_training_and_with_plain_generation(settings, tokenizer, 
             assert row[key] == tokenizer.decode(answer, skip_special_tokens=True).strip()
             loss = model(torch.tensor([tokens]), labels=torch.tensor([[-100] * length + tokens[length:]])).loss
             assert row[f"loss_{key}"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("seconds", [0, 30], ids=["quick", "slow"])
+def test_slow_work_says_how_far_it_is(settings, seconds, monkeypatch, capsys):
+    monkeypatch.setattr(tally, "monotonic", itertools.count(0, seconds).__next__)
+    monkeypatch.setattr(generation, "_PROMPTS_AT_ONCE", 2)
+    rows = write_jsonl("rows.jsonl", [{"prompt": f"Number {number}?", "completion": "Yes"} for number in range(40)])
+    finetune.main(**settings | {"dataset": rows, "eval_dataset": rows, "val_batch_size": 2, "max_train_step": 1})
+    short = ["--checkpoint", "out", "--max_new_tokens", "1"]
+    assert run_command(["evaluate", *short, "--generation_samples", "3"]) == 0
+    assert run_command(["generate", *short, "--dataset", write_jsonl("asked.jsonl", [{"prompt": "Hi"}] * 67)]) == 0
+    said = capsys.readouterr().err
+    lines = ["16/20 batches evaluated", "32/40 samples scored", "2/3 prompts answered", "66/67 prompts answered"]
+    assert [f"{line} in 0:" in said for line in lines] == [bool(seconds)] * 4
 
 
 @pytest.mark.long
