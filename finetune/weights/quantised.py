@@ -8,6 +8,7 @@ import importlib
 import itertools
 import logging
 import sys
+import threading
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +24,8 @@ _BLOCK = 64  # weights that share a scale
 _SCALE_BLOCK = 256  # scales that share one, with double quantisation
 _PIECE = _BLOCK * 2**14
 _ALIGNMENT = 256  # each part starts where a kernel may expect a tensor of its own to
+
+_of_thread = threading.local()
 
 
 def import_bitsandbytes() -> Any:
@@ -67,18 +70,41 @@ class Packing:
         return packed
 
     def unpack(self, packed: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        bits, scales = self._bits_and_scales(packed)
+        if self.kind == "int8":
+            return bits.to(dtype).mul_(scales)
+        return self._from_four_bits(bits, scales, self.shape.numel(), dtype).view(self.shape)
+
+    def borrow(self, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The unpacked matrix, until this thread borrows another.
+
+        glibc seldom reuses a freed matrix's place for the next, so on a CPU each new one would add to the peak.
+        """
+        if packed.device.type != "cpu":
+            return self.unpack(packed, dtype)
+        (bits, scales), room = self._bits_and_scales(packed), _room(self.shape.numel() * dtype.itemsize).view(dtype)
+        if self.kind == "int8":
+            return room.view(self.shape).copy_(bits).mul_(scales)
+        pieces = zip(room.split(_PIECE), bits.split(_PIECE // 2), scales.split(_PIECE // _BLOCK), strict=True)
+        for piece, its_bits, its_scales in pieces:
+            piece.copy_(self._from_four_bits(its_bits, its_scales, len(piece), dtype))
+        return room.view(self.shape)
+
+    def _bits_and_scales(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         bits, scales, *of_scales = (packed[place] for place in self._parts())
         if self.kind == "int8":
-            return bits.view(torch.int8).view(self.shape).to(dtype).mul_(scales.view(torch.float32)[:, None] / 127)
+            return bits.view(torch.int8).view(self.shape), scales.view(torch.float32)[:, None] / 127
         if self.double:
             outer, offset = (part.view(torch.float32) for part in of_scales)
             scales = kernels().dequantize_blockwise(scales, absmax=outer, blocksize=_SCALE_BLOCK) + offset
+        return bits, scales.view(torch.float32)
+
+    def _from_four_bits(self, bits: torch.Tensor, scales: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
         # The AVX-512 kernel takes wrong scales where a block spans two rows, so it is given rows in which none does.
-        count = self.shape.numel()
         rows = torch.Size((1, count) if count % _BLOCK else (count // _BLOCK, _BLOCK))
-        state = kernels().QuantState(scales.view(torch.float32), rows, None, _BLOCK, self.kind, dtype)
-        weight: torch.Tensor = kernels().dequantize_4bit(bits[:, None], state)
-        return weight.view(self.shape)
+        state = kernels().QuantState(scales, rows, None, _BLOCK, self.kind, dtype)
+        weights: torch.Tensor = kernels().dequantize_4bit(bits[:, None], state)
+        return weights.flatten()
 
     def _four_bits(self, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Piece by piece, since on a CPU the kernel needs about twenty bytes for each weight."""
@@ -100,6 +126,14 @@ class Packing:
             sizes = [-(-count // 2), *([blocks, 4 * -(-blocks // _SCALE_BLOCK), 4] if self.double else [4 * blocks])]
         starts = itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes[:-1]), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
+def _room(size: int) -> torch.Tensor:
+    if len(getattr(_of_thread, "room", ())) < size:
+        with torch.inference_mode(False):  # or training could not write to it afterwards
+            _of_thread.room = torch.empty(size, dtype=torch.uint8, device="cpu")
+    room: torch.Tensor = _of_thread.room
+    return room[:size]
 
 
 class QuantisedLinear(nn.Module):
@@ -134,8 +168,8 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, hidden: torch.Tensor, packed: torch.Tensor, packing: Packing) -> torch.Tensor:
         ctx.save_for_backward(packed)
         ctx.packing = packing
-        return functional.linear(hidden, packing.unpack(packed, hidden.dtype))
+        return functional.linear(hidden, packing.borrow(packed, hidden.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return gradient @ ctx.packing.unpack(*ctx.saved_tensors, gradient.dtype), None, None
+        return gradient @ ctx.packing.borrow(*ctx.saved_tensors, gradient.dtype), None, None

@@ -1,5 +1,6 @@
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,23 @@ def test_the_bytes_hold_what_bitsandbytes_holds(kind, double, shape):
     restored = packing.unpack(packing.pack(weight))
     torch.testing.assert_close(restored, dequantised(weight, settings))
     assert (restored - weight).norm() < (0.01 if kind == "int8" else 0.15) * weight.norm()
+    for dtype in (torch.bfloat16, torch.float32):
+        assert torch.equal(packing.borrow(packing.pack(weight), dtype), packing.unpack(packing.pack(weight), dtype))
+
+
+def test_a_thread_dequantises_into_one_place_of_its_own_that_inference_leaves_usable():
+    packing = Packing("nf4", False, torch.Size((64, 64)), torch.float32)
+    mine, theirs = (packing.pack(torch.randn(64, 64)) for _ in range(2))
+
+    def borrow_twice():
+        with torch.inference_mode():
+            first = packing.borrow(theirs, torch.float32)
+        return first.data_ptr() == packing.borrow(theirs, torch.float32).data_ptr()
+
+    borrowed = packing.borrow(mine, torch.float32)
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(borrow_twice).result()
+    assert torch.equal(borrowed, packing.unpack(mine))
 
 
 def whole(tensor):
