@@ -156,6 +156,7 @@ def join_world(requested_device: str, needs_group: bool, tensor_size: int = 1, s
 def _host_group(purpose: str) -> dist.ProcessGroup:
     """Patient, since ranks wait here while one of them downloads or saves a large model."""
     group: dist.ProcessGroup = dist.new_group(timeout=timedelta(hours=12), backend="gloo", group_desc=purpose)
+    dist.barrier(group)  # or the store's host could finish and exit while others still look up addresses in it
     return group
 
 

@@ -6,9 +6,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import finetune
 from finetune.errors import InputError
+from finetune.parallel.job import job_store
 from finetune.run import inputs
 from finetune.training.update import Update
 from tests.support.ranks import Job, run_cli
@@ -74,6 +76,25 @@ def prepares_data(settings):
 
 def test_data_is_prepared_once_per_node(settings):
     assert Job(4, prepares_data, settings, nodes=2).results() == [(11, 1), (11, 0), (11, 1), (11, 0)]
+
+
+def prepares_while_rank_1_connects_slowly(settings):
+    """Without a launcher, rank 0 hosts the store, which a rank reads until it has reached all the others."""
+    new_group = dist.new_group
+
+    def slow(*arguments, **options):
+        group = new_group(*arguments, **options)
+        if dist.get_rank() == 1:
+            time.sleep(1.5)
+            job_store().check(["an address"])
+        return group
+
+    dist.new_group = slow
+    return len(finetune.prepare(**settings).train_dataloader.dataset)
+
+
+def test_the_first_rank_stays_until_all_have_connected(settings):
+    assert Job(2, prepares_while_rank_1_connects_slowly, settings).results() == [11, 11]
 
 
 def refusal_with_own_file(settings):
