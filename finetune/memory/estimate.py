@@ -8,7 +8,7 @@ import torch
 from finetune.config.schema import Settings
 from finetune.memory.shape import Shape, Weights, summed
 from finetune.memory.workload import Load
-from finetune.model.cpu_attention import TILE_QUERIES
+from finetune.model.cpu_attention import tile_queries
 from finetune.model.execution import Execution, checkpointed_layers
 from finetune.model.head import rows_per_chunk
 from finetune.model.precision import Precision
@@ -95,7 +95,7 @@ class Footprint:
         kept = (len(layers) - recomputed) * of_layer + recomputed * load.tokens * shape.hidden * self._residual
         kept += recomputed * of_layer * _GAP_AFTER_RECOMPUTED * (self.world.device.type == "cpu")
         in_backward = load.tokens * (4 * shape.mlp * computed / split + 4 * shape.hidden * 4)
-        in_backward += 3 * TILE_QUERIES * shape.heads * load.longest * computed / split
+        in_backward += 2 * self._tile * shape.heads * load.longest * computed / split
         unpacked = 2 * shape.largest_matrix * 4 * bool(self.settings.quantization)
         return kept * in_flight + of_layer * bool(recomputed) + in_backward + unpacked
 
@@ -129,7 +129,7 @@ class Footprint:
             )
         elements = load.tokens * widths + load.keys * 2 * shape.key
         if on_host and self.takes_fast_path:
-            elements += shape.heads * (load.kept_pairs + load.tokens * TILE_QUERIES // 2 * bool(load.kept_pairs))
+            elements += shape.heads * (load.kept_pairs + load.tokens * self._tile // 2 * bool(load.kept_pairs))
         layer = shape.layers[-1]
         if not settings.enable_fsdp and computed != 4:  # matrices in fp32 are kept as they were cast
             elements += layer.trained * (settings.use_peft or self._residual == 4) + layer.frozen * (
@@ -142,11 +142,15 @@ class Footprint:
         rows = min(load.targets, rows_per_chunk(shape.vocabulary, self.world.device))
         is_fused = self.takes_fast_path and "fused_loss" not in execution.disabled and self.world.tensor_size == 1
         is_fused &= shape.has_plain_head and self.precision.compute != torch.float16
-        logits = rows * (computed + 4 + computed * (computed != 4) if is_fused else computed + 12)
+        logits = rows * (computed + 4 * (computed != 4) if is_fused else computed + 12)
         if not self.takes_fast_path:
             logits = load.tokens * 2 * computed + load.targets * 12
         matrix = 4 * shape.trains_head + computed * (self._residual != computed)
         return shape.vocabulary * (logits + shape.hidden * matrix) / self.world.tensor_size
+
+    @property
+    def _tile(self) -> int:
+        return tile_queries(self.precision.compute)
 
     @property
     def _residual(self) -> int:

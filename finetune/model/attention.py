@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from finetune.data.micro_batches import MicroBatch
-from finetune.model.cpu_attention import TILE_QUERIES, cpu_attention
+from finetune.model.cpu_attention import cpu_attention, tile_queries
 from finetune.model.gpu_attention import flash_attention, running_totals, sdpa_attention
 from finetune.model.tiles import Tile, tiles_of
 
@@ -29,9 +29,9 @@ class SampleLayout:
         self.totals = [running_totals(lengths, device) for lengths in (self.lengths, self.key_lengths) if flash]
         self.tiles_by_window: dict[int | None, list[Tile]] = {}
 
-    def tiles(self, window: int | None) -> list[Tile]:
+    def tiles(self, window: int | None, dtype: torch.dtype) -> list[Tile]:
         if window not in self.tiles_by_window:
-            self.tiles_by_window[window] = tiles_of(self.lengths, self.key_lengths, window, TILE_QUERIES)
+            self.tiles_by_window[window] = tiles_of(self.lengths, self.key_lengths, window, tile_queries(dtype))
         return self.tiles_by_window[window]
 
 
@@ -61,7 +61,7 @@ def per_sample_attention(
     query, key, value = (tensor.squeeze(0).to(value.dtype) for tensor in (query, key, value))
     if layout.key_positions is not None:
         key, value = (_Repeated.apply(tensor, layout.key_positions) for tensor in (key, value))  # type: ignore[no-untyped-call]
-    tiles = layout.tiles(sliding_window)
+    tiles = layout.tiles(sliding_window, value.dtype)
     if layout.totals and not dropout:
         longest = max(layout.lengths), max(layout.key_lengths)
         output = flash_attention(query, key, value, layout.totals, longest, scale, sliding_window)

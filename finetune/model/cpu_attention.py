@@ -10,7 +10,10 @@ import torch
 
 from finetune.model.tiles import Tile
 
-TILE_QUERIES = 128
+
+def tile_queries(dtype: torch.dtype) -> int:
+    """Fewer keep a tile's scores in the cache, but products in 16 bits need more rows."""
+    return 64 if dtype == torch.float32 else 128
 
 
 def cpu_attention(
@@ -31,7 +34,7 @@ def _probabilities(query: torch.Tensor, key: torch.Tensor, tile: Tile, future: t
     by_query[..., -count:] += future[:count, None, :count]
     if tile.window is not None:
         by_query.masked_fill_(tile.distances(query.device)[:, None] >= tile.window, -torch.inf)
-    return scores.softmax(-1)
+    return torch.softmax(scores, -1, out=scores)
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -70,9 +73,8 @@ class _TiledAttention(torch.autograd.Function):
                 probabilities = _probabilities(query, key, tile, future)
             upstream = output_grad[:, tile.queries].flatten(1, 2)
             value_grad[:, tile.keys] += torch.bmm(probabilities.mT, upstream)
-            scores_grad = torch._softmax_backward_data(
-                torch.bmm(upstream, value[:, tile.keys].mT), probabilities, -1, probabilities.dtype
-            )
+            scores_grad = torch.bmm(upstream, value[:, tile.keys].mT)
+            torch._softmax_backward_data(scores_grad, probabilities, -1, probabilities.dtype, grad_input=scores_grad)
             key_grad[:, tile.keys] += torch.bmm(scores_grad.mT, query[:, tile.queries].flatten(1, 2))
             rows = torch.bmm(scores_grad, key[:, tile.keys])
             query_grad[tile.queries] = rows.unflatten(1, (-1, group)).transpose(0, 1)

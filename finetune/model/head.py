@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from finetune.model.kernels import Kernels
-from finetune.model.pointwise import losses_and_probabilities
+from finetune.model.pointwise import losses_leaving_probabilities
 from finetune.parallel.vocabulary import SplitHead
 
 _LOGITS_PER_CHUNK = 2**24
@@ -48,18 +48,17 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, weight: torch.Tensor, hidden: torch.Tensor, targets: torch.Tensor) -> Any:
         matrix, size = weight.to(hidden.dtype), rows_per_chunk(len(weight), hidden.device)
+        # One buffer serves every chunk. New ones leave holes in the heap that the next chunk does not fit into.
+        buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
         losses, of_rows, of_weight = [], [], None
         for rows, columns in zip(hidden.split(size), targets[:, None].split(size), strict=True):
-            chunk_losses, of_logits = kernels(losses_and_probabilities, rows @ matrix.T, columns)
+            logits = torch.mm(rows, matrix.T, out=buffer[: len(rows)])
+            losses.append(kernels(losses_leaving_probabilities, logits, logits.gather(1, columns)))
             # From the loss, since a probability near 1 has lost its digits.
-            of_logits.scatter_(1, columns, (-chunk_losses).expm1().to(of_logits.dtype))
-            losses.append(chunk_losses)
+            of_logits = logits.scatter_(1, columns, (-losses[-1]).expm1().to(logits.dtype))
             of_rows.append(of_logits @ matrix)
             if ctx.needs_input_grad[1]:
-                term = of_logits.T @ rows
-                of_weight = term.float() if of_weight is None else of_weight.add_(term)
-                del term
-            del of_logits
+                of_weight = _plus_product(of_weight, of_logits.T, rows)
         ctx.of_weight, ctx.of_hidden = of_weight, torch.cat(of_rows)
         return torch.cat(losses).sum()
 
@@ -67,3 +66,10 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         of_weight, ctx.of_weight = ctx.of_weight, None  # so that autograd can take it over without a copy
         return None, None if of_weight is None else of_weight.mul_(factor), ctx.of_hidden.float() * factor, None
+
+
+def _plus_product(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The sum is kept in fp32."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)

@@ -74,7 +74,10 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     return turned(query), turned(key)
 
 
-def losses_and_probabilities(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes [rows, vocabulary] and [rows, 1]."""
-    logarithms = logits.log_softmax(-1, dtype=torch.float32)
-    return -logarithms.gather(1, targets), logarithms.exp_().to(logits.dtype)
+def losses_leaving_probabilities(logits: Tensor, of_targets: Tensor) -> Tensor:
+    """Takes [rows, vocabulary], which it overwrites, and the targets' logits as [rows, 1]."""
+    largest = logits.amax(-1, keepdim=True).float()
+    powers = logits.float().sub_(largest).exp_()
+    total = powers.sum(-1, keepdim=True)
+    logits.copy_(powers.div_(total))
+    return largest - of_targets + total.log()

@@ -58,7 +58,7 @@ def test_execution_does_not_change_the_gradients(settings, execution):
 @pytest.mark.parametrize("family", ["smollm", "mistral"])
 def test_recomputed_attention_and_chunked_head(settings, tiny_model, family, monkeypatch):
     monkeypatch.setattr(tiles, "LONGEST_KEPT", 10)
-    monkeypatch.setattr(attention, "TILE_QUERIES", 16)
+    monkeypatch.setattr(attention, "tile_queries", lambda _: 16)
     monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 512 * 7)
     assert_first_step_matches(settings | {"model_name": tiny_model(family)})
 
