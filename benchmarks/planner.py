@@ -20,11 +20,13 @@ from benchmarks.works import LORA
 BAR = 0.15
 _ADAPTER = {"use_peft": True, "lora_config": LORA}
 _LONG = {"batching_strategy": "packing", "context_length": 2048, "batch_size_training": 1}
+_ALL_TARGETS = "LoRA, one sample of 2,048 targets, compiled"
 SETTINGS: dict[str, dict[str, Any]] = {
     "LoRA": _ADAPTER,
     "LoRA, 256 tokens at once": _ADAPTER | {"micro_batch_tokens": 256},
     "LoRA with dropout on q and v, a pack of 2,048": {"use_peft": True} | _LONG,
     "LoRA, a pack of 2,048, checkpointing": _ADAPTER | _LONG | {"activation_checkpointing": True},
+    _ALL_TARGETS: _ADAPTER | {"batch_size_training": 1, "compile": True},
     "QLoRA": _ADAPTER | {"quantization": "4bit", "batch_size_training": 4},
     "LoRA, stock forward": _ADAPTER | {"fast_path": False, "batch_size_training": 2},
     "Full, with a checkpoint being saved": {"batch_size_training": 4, "save_steps": 1},
@@ -43,7 +45,10 @@ def measure(name: str, model: str, scratch: str) -> dict[str, int]:
     # Two steps, and no more data than they take, since the estimate is for an epoch's largest step.
     count = 28 if settings["batching_strategy"] == "packing" else 2 * settings["batch_size_training"]
     rows = Path(scratch, "rows.jsonl")
-    rows.write_text("".join((DEMO_DATA / "train.jsonl").read_text().splitlines(keepends=True)[:count]))
+    lines = (DEMO_DATA / "train.jsonl").read_text().splitlines()
+    if name == _ALL_TARGETS:
+        lines = [json.dumps({"input_ids": list(range(first, first + 2048))}) for first in (100, 200)]
+    rows.write_text("\n".join(lines[:count]))
     folder = Path(scratch, "out")
     finetune.main(**settings, model_name=model, dataset=rows, run_validation=False, save_model=False, output_dir=folder)
     return {

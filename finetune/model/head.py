@@ -53,7 +53,7 @@ class _SummedLoss(torch.autograd.Function):
         losses, of_rows, of_weight = [], [], None
         for rows, columns in zip(hidden.split(size), targets[:, None].split(size), strict=True):
             logits = torch.mm(rows, matrix.T, out=buffer[: len(rows)])
-            losses.append(kernels(losses_leaving_probabilities, logits, logits.gather(1, columns)))
+            losses.append(kernels(losses_leaving_probabilities, logits, columns))
             # From the loss, since a probability near 1 has lost its digits.
             of_logits = logits.scatter_(1, columns, (-losses[-1]).expm1().to(logits.dtype))
             of_rows.append(of_logits @ matrix)

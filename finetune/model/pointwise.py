@@ -74,10 +74,9 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     return turned(query), turned(key)
 
 
-def losses_leaving_probabilities(logits: Tensor, of_targets: Tensor) -> Tensor:
-    """Takes [rows, vocabulary], which it overwrites, and the targets' logits as [rows, 1]."""
-    largest = logits.amax(-1, keepdim=True).float()
-    powers = logits.float().sub_(largest).exp_()
-    total = powers.sum(-1, keepdim=True)
-    logits.copy_(powers.div_(total))
-    return largest - of_targets + total.log()
+def losses_leaving_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """Takes [rows, vocabulary], which it overwrites, and [rows, 1]."""
+    exact = logits.float()
+    losses = -torch.log_softmax(exact, -1, out=exact).gather(1, targets)
+    logits.copy_(exact.exp_())
+    return losses
