@@ -41,7 +41,7 @@ LADDER = {
 CONTENDERS = {
     **LADDER,
     OURS: _ours(compile=True),
-    LEAN: _ours(micro_batch_tokens=400, activation_checkpointing=True),
+    LEAN: _ours(micro_batch_tokens=256, activation_checkpointing=True),
     "trainer-eager": Contender("trainer", "eager"),
     "trainer-sdpa": Contender("trainer", "sdpa"),
     "trl-eager": Contender("trl", "eager"),
