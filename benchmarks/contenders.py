@@ -27,7 +27,7 @@ def _ours(*disabled: str, **settings: Any) -> Contender:
     return Contender("finetune", options={"compile": False, "disable_optimizations": disabled or None} | settings)
 
 
-OURS, LEAN = "finetune", "finetune-lean"
+OURS = "finetune"
 # Each adds one optimisation to the one before it.
 LADDER = {
     "stock-forward": _ours("kept_memory", fast_path=False),
@@ -38,10 +38,15 @@ LADDER = {
     "+fused_loss": _ours(share_prefixes=False),
     "+share_prefixes": _ours(),
 }
+LEAN = {
+    "256-tokens": _ours(micro_batch_tokens=256),
+    "within-1.9GiB": _ours(device_memory="1.9GiB"),
+    "256-tokens-recomputed": _ours(micro_batch_tokens=256, activation_checkpointing=True),
+}
 CONTENDERS = {
     **LADDER,
     OURS: _ours(compile=True),
-    LEAN: _ours(micro_batch_tokens=256, activation_checkpointing=True),
+    **LEAN,
     "trainer-eager": Contender("trainer", "eager"),
     "trainer-sdpa": Contender("trainer", "sdpa"),
     "trl-eager": Contender("trl", "eager"),

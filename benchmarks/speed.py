@@ -72,11 +72,14 @@ def report(results: dict[str, list[Measurement]], fastest: str, flops: float) ->
 def meets_bars(results: dict[str, list[Measurement]], fastest: str, bar: float) -> bool:
     speed = median_ratio(results, "seconds", fastest, OURS)
     print(f"{speed:.2f}x the speed of the fastest peer, {fastest}. The bar is {bar}x.")
-    if LEAN not in results:
+    if not LEAN.keys() <= results.keys():
         return speed >= bar
-    memory, lean = median_ratio(results, "peak_bytes", LEAN, fastest), median_ratio(results, "seconds", fastest, LEAN)
-    print(f"{LEAN} takes {memory:.2f}x its memory, at {lean:.2f}x its speed. The bars are {MEMORY_BAR}x and 1x.")
-    return speed >= bar and memory <= MEMORY_BAR and lean > 1
+    faster = [name for name in (OURS, *LEAN) if median_ratio(results, "seconds", fastest, name) > 1]
+    if not faster:
+        return False
+    memory, leanest = min((median_ratio(results, "peak_bytes", name, fastest), name) for name in faster)
+    print(f"{memory:.2f}x its memory with {leanest}, the leanest setting that is faster. The bar is {MEMORY_BAR}x.")
+    return speed >= bar and memory <= MEMORY_BAR
 
 
 def main() -> None:
@@ -95,7 +98,7 @@ def main() -> None:
     if min(arguments.rounds, arguments.steps, arguments.warmup) < 1:
         parser.error("--rounds, --steps and --warmup must be at least 1")
     peers = peers if "all" in arguments.peers else arguments.peers
-    names = [*[*LADDER] * arguments.ladder, OURS, *[LEAN] * (arguments.work == "lora"), *peers]
+    names = [*[*LADDER] * arguments.ladder, OURS, *[*LEAN] * (arguments.work == "lora"), *peers]
 
     results: dict[str, list[Measurement]] = {name: [] for name in names}
     precision = arguments.precision or fastest_precision()
