@@ -54,8 +54,9 @@ class _SummedLoss(torch.autograd.Function):
         for rows, columns in zip(hidden.split(size), targets[:, None].split(size), strict=True):
             logits = torch.mm(rows, matrix.T, out=buffer[: len(rows)])
             losses.append(kernels(losses_leaving_probabilities, logits, columns))
-            # From the loss, since a probability near 1 has lost its digits.
-            of_logits = logits.scatter_(1, columns, (-losses[-1]).expm1().to(logits.dtype))
+            # From the loss, since a probability near 1 has lost its digits. `scatter_` would copy all into fp32.
+            places = torch.arange(len(rows), device=rows.device)[:, None], columns
+            of_logits = logits.index_put_(places, (-losses[-1]).expm1().to(logits.dtype))
             of_rows.append(of_logits @ matrix)
             if ctx.needs_input_grad[1]:
                 of_weight = _plus_product(of_weight, of_logits.T, rows)
