@@ -7,6 +7,8 @@ into the rows of one product.
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from finetune.model.tiles import Tile
 
@@ -16,67 +18,80 @@ def tile_queries(dtype: torch.dtype) -> int:
     return 64 if dtype == torch.float32 else 128
 
 
-def cpu_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[Tile], scale: float
-) -> torch.Tensor:
+def vector_width(dtype: torch.dtype) -> int:
+    """A tile reads on to a multiple of this many keys, and masks them. The kernels are slow on a row's odd end."""
+    return 64 // dtype.itemsize
+
+
+def cpu_attention(query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float) -> Tensor:
     """Takes [heads, tokens, head size], and returns [tokens, heads, head size]."""
     with torch.autocast("cpu", enabled=False):
-        output: torch.Tensor = _TiledAttention.apply(query, key, value, tiles, scale)  # type: ignore[no-untyped-call]
+        output: Tensor = _TiledAttention.apply(query, key, value, tiles, scale)  # type: ignore[no-untyped-call]
     return output
 
 
-def _probabilities(query: torch.Tensor, key: torch.Tensor, tile: Tile, future: torch.Tensor) -> torch.Tensor:
-    """[key heads, queries * group, keys], from queries of shape [key heads, tokens, group, head size]."""
-    queries = query[:, tile.queries]
-    key_heads, count, group, _ = queries.shape
-    scores = torch.bmm(queries.flatten(1, 2), key[:, tile.keys].mT)
-    by_query = scores.view(key_heads, count, group, -1)
-    by_query[..., -count:] += future[:count, None, :count]
+def _keys_read(tile: Tile, dtype: torch.dtype) -> slice:
+    return slice(tile.keys.start, tile.keys.stop + (tile.keys.start - tile.keys.stop) % vector_width(dtype))
+
+
+def _future(tiles: list[Tile], dtype: torch.dtype) -> Tensor:
+    """A causal mask with room on both sides: row i hides the columns after i + the vector width."""
+    width, widest = vector_width(dtype), max(tile.queries.stop - tile.queries.start for tile in tiles)
+    return torch.full((widest, widest + 2 * width), -torch.inf, dtype=dtype, device="cpu").triu_(1 + width)
+
+
+def _probabilities(queries: Tensor, keys: Tensor, tile: Tile, future: Tensor) -> Tensor:
+    """[key heads, queries * group, keys]."""
+    scores, width = torch.bmm(queries, keys.mT), vector_width(keys.dtype)
+    count, seen = tile.queries.stop - tile.queries.start, tile.keys.stop - tile.keys.start
+    by_query = scores.view(len(keys), count, -1, keys.shape[1])
+    vectors, rest = divmod(seen - count, width)
+    masked = by_query[..., vectors * width :]
+    masked += future[:count, None, width - rest : width - rest + masked.shape[-1]]
     if tile.window is not None:
-        by_query.masked_fill_(tile.distances(query.device)[:, None] >= tile.window, -torch.inf)
+        by_query[..., :seen].masked_fill_(tile.distances(keys.device)[:, None] >= tile.window, -torch.inf)
     return torch.softmax(scores, -1, out=scores)
+
+
+def _by_key_head(rows: Tensor, key_heads: int) -> Tensor:
+    """A view of [tokens, heads, head size] as [key heads, tokens, group, head size]."""
+    return rows.unflatten(1, (key_heads, -1)).transpose(0, 1)
 
 
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[Tile], scale: float
-    ) -> torch.Tensor:
-        key_heads, tokens = len(key), query.shape[1]
-        group = query.shape[0] // key_heads
-        grouped = query.unflatten(0, (key_heads, group)).transpose(1, 2)
-        query = torch.mul(grouped, scale, out=query.new_empty(grouped.shape))
-        key, value = key.contiguous(), value.contiguous()
-        widest = max(tile.queries.stop - tile.queries.start for tile in tiles)
-        future = query.new_full((widest, widest), -torch.inf).triu_(1)
-        output = value.new_empty(tokens, key_heads, group, value.shape[-1])
-        kept = []
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float) -> Tensor:
+        future = _future(tiles, key.dtype)
+        key, value = (functional.pad(tensor, (0, 0, 0, vector_width(tensor.dtype))) for tensor in (key, value))
+        output = value.new_empty(query.shape[1], len(query), value.shape[-1])
+        query, outputs = _by_key_head(query.transpose(0, 1), len(key)), _by_key_head(output, len(key))
+        kept: list[Tensor | None] = []
         for tile in tiles:
-            probabilities = _probabilities(query, key, tile, future)
-            mixed = torch.bmm(probabilities, value[:, tile.keys])
-            output[tile.queries] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
-            kept.append(probabilities if tile.keep else None)
-        ctx.save_for_backward(query, key, value, future, *kept)
-        ctx.tiles, ctx.scale = tiles, scale
-        return output.flatten(1, 2)
+            rows, read = query[:, tile.queries], _keys_read(tile, key.dtype)
+            queries = torch.mul(rows, scale, out=rows.new_empty(rows.shape)).flatten(1, 2)
+            probabilities = _probabilities(queries, key[:, read], tile, future)
+            outputs[:, tile.queries] = torch.bmm(probabilities, value[:, read]).unflatten(1, rows.shape[1:3])
+            kept += [queries, probabilities if tile.keep else None]
+        ctx.save_for_backward(key, value, *kept)
+        ctx.tiles, ctx.scale, ctx.query_shape = tiles, scale, (*output.shape[:2], key.shape[-1])
+        return output
 
     @staticmethod
-    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        query, key, value, future, *kept = ctx.saved_tensors
-        key_heads, tokens, group, size = query.shape
-        output_grad = output_grad.unflatten(1, (key_heads, group)).transpose(0, 1).contiguous()
-        query_grad = query.new_empty(tokens, key_heads, group, size)
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        key, value, *kept = ctx.saved_tensors
+        future, query_grad = _future(ctx.tiles, key.dtype), key.new_empty(ctx.query_shape)
+        output_grads, query_grads = (_by_key_head(tensor, len(key)) for tensor in (output_grad, query_grad))
         # Several tiles add to one key's gradient, so the sums are kept in fp32.
         key_grad, value_grad = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
-        for tile, probabilities in zip(ctx.tiles, kept, strict=True):
+        for tile, queries, probabilities in zip(ctx.tiles, kept[::2], kept[1::2], strict=True):
+            read, rows = _keys_read(tile, key.dtype), query_grads[:, tile.queries]
+            keys, upstream = key[:, read].contiguous(), output_grads[:, tile.queries].contiguous().flatten(1, 2)
             if probabilities is None:
-                probabilities = _probabilities(query, key, tile, future)
-            upstream = output_grad[:, tile.queries].flatten(1, 2)
-            value_grad[:, tile.keys] += torch.bmm(probabilities.mT, upstream)
-            scores_grad = torch.bmm(upstream, value[:, tile.keys].mT)
+                probabilities = _probabilities(queries, keys, tile, future)
+            value_grad[:, read].add_(torch.bmm(probabilities.mT, upstream))
+            scores_grad = torch.bmm(upstream, value[:, read].mT)
             torch._softmax_backward_data(scores_grad, probabilities, -1, probabilities.dtype, grad_input=scores_grad)
-            key_grad[:, tile.keys] += torch.bmm(scores_grad.mT, query[:, tile.queries].flatten(1, 2))
-            rows = torch.bmm(scores_grad, key[:, tile.keys])
-            query_grad[tile.queries] = rows.unflatten(1, (-1, group)).transpose(0, 1)
-        query_grad = query_grad.mul_(ctx.scale).flatten(1, 2).transpose(0, 1)
-        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None
+            key_grad[:, read].add_(torch.bmm(scores_grad.mT, queries))
+            torch.mul(torch.bmm(scores_grad, keys).view(rows.shape), ctx.scale, out=rows)
+        unpadded = (sums[:, : -vector_width(key.dtype)].to(key.dtype) for sums in (key_grad, value_grad))
+        return query_grad.transpose(0, 1), *unpadded, None, None

@@ -1,6 +1,7 @@
 """Cutting each sample's attention into tiles of queries, which skips most of the masked half and bounds the memory."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -27,9 +28,7 @@ def tiles_of(lengths: Sequence[int], key_lengths: Sequence[int], window: int | N
     tiles = []
     start = key_start = 0
     for length, key_length in zip(lengths, key_lengths, strict=True):
-        count = max(round(length / size), 1)
-        for index in range(count):
-            first, stop = length * index // count, length * (index + 1) // count
+        for first, stop in pairwise(_cuts(length, size)):
             key_stop = key_length - length + stop
             first_key = 0 if window is None else max(0, key_length - length + first - window + 1)
             tiles.append(
@@ -42,3 +41,9 @@ def tiles_of(lengths: Sequence[int], key_lengths: Sequence[int], window: int | N
             )
         start, key_start = start + length, key_start + key_length
     return tiles
+
+
+def _cuts(length: int, size: int) -> list[int]:
+    """About evenly, at round numbers, so that samples have tiles of the same shape, which share a kernel."""
+    count, grain = max(round(length / size), 1), size // 4
+    return [*(round(length * index / count / grain) * grain for index in range(count)), length]
