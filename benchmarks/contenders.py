@@ -30,9 +30,10 @@ def _ours(*disabled: str, **settings: Any) -> Contender:
 OURS = "finetune"
 # Each adds one optimisation to the one before it.
 LADDER = {
-    "stock-forward": _ours("kept_memory", fast_path=False),
-    "+flat-batches": _ours("kept_memory", "fused_layers", "fused_loss", share_prefixes=False),
-    "+kept_memory": _ours("fused_layers", "fused_loss", share_prefixes=False),
+    "stock-forward": _ours("kept_memory", "small_kernel_cache", fast_path=False),
+    "+flat-batches": _ours("kept_memory", "small_kernel_cache", "fused_layers", "fused_loss", share_prefixes=False),
+    "+kept_memory": _ours("small_kernel_cache", "fused_layers", "fused_loss", share_prefixes=False),
+    "+small_kernel_cache": _ours("fused_layers", "fused_loss", share_prefixes=False),
     "+fused_layers": _ours("last_layer_rows", "fused_loss", share_prefixes=False),
     "+last_layer_rows": _ours("fused_loss", share_prefixes=False),
     "+fused_loss": _ours(share_prefixes=False),
@@ -43,6 +44,9 @@ LEAN = {
     "within-1.9GiB": _ours(device_memory="1.9GiB"),
     "256-tokens-recomputed": _ours(micro_batch_tokens=256, activation_checkpointing=True),
 }
+# Spelled out, since importing finetune would add to a peer's memory.
+_OUR_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "8"}
+_OUR_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_THRESHOLD_": str(2**28)}
 CONTENDERS = {
     **LADDER,
     OURS: _ours(compile=True),
@@ -56,9 +60,8 @@ CONTENDERS = {
     "trainer-sdpa-batch8": Contender("trainer", "sdpa", 8),
     "trl-eager-batch8": Contender("trl", "eager", 8),
     "trl-sdpa-padding-free": Contender("trl", "sdpa", 8, {"padding_free": True}),
-    "trainer-eager-our-malloc": Contender(
-        "trainer", "eager", environment={"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_THRESHOLD_": str(2**28)}
-    ),
+    "trainer-eager-our-caches": Contender("trainer", "eager", environment=_OUR_CACHES),
+    "trainer-eager-our-malloc": Contender("trainer", "eager", environment=_OUR_CACHES | _OUR_MALLOC),
 }
 USUAL_PEERS = ["trainer-eager", "trainer-sdpa", "trainer-sdpa-batch8", "trl-sdpa", "trl-sdpa-padding-free"]
 

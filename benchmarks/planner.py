@@ -35,13 +35,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(name: str, model: str, scratch: str) -> dict[str, int]:
+def measure(name: str, model: str, precision: str, scratch: str) -> dict[str, int]:
     import torch
 
     import finetune
     from finetune.config.bundled import DEMO_DATA
 
     settings = {"batching_strategy": "padding", "batch_size_training": 8, "num_epochs": 1} | SETTINGS[name]
+    settings["mixed_precision"] = precision
     # Two steps, and no more data than they take, since the estimate is for an epoch's largest step.
     count = 28 if settings["batching_strategy"] == "packing" else 2 * settings["batch_size_training"]
     rows = Path(scratch, "rows.jsonl")
@@ -60,11 +61,12 @@ def measure(name: str, model: str, scratch: str) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--precision", default="auto", choices=["auto", "bf16", "no"])
     parser.add_argument("--task", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.task:
         with tempfile.TemporaryDirectory() as scratch:
-            print(json.dumps(measure(arguments.task, arguments.model, scratch)))
+            print(json.dumps(measure(arguments.task, arguments.model, arguments.precision, scratch)))
         return
     print("| Settings | Estimated GiB | Measured GiB | Error |\n|---|---|---|---|")
     errors = []

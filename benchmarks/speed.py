@@ -22,13 +22,15 @@ from benchmarks.flops import fastest_precision, useful_flops
 from benchmarks.works import WORKS, Job, write_rows
 
 MEMORY_BAR = 0.6
+# Preparing the rows with finetune adds to this process's environment, which no contender may inherit.
+_ENVIRONMENT = dict(os.environ)
 
 Measurement = dict[str, float]
 
 
 def measure(name: str, job: Job) -> Measurement:
     command = [sys.executable, "-m", "benchmarks.contenders", name, job.to_json()]
-    finished = subprocess.run(command, capture_output=True, text=True, env=os.environ | CONTENDERS[name].environment)
+    finished = subprocess.run(command, capture_output=True, text=True, env=_ENVIRONMENT | CONTENDERS[name].environment)
     if finished.returncode:
         sys.exit(f"{name} failed:\n{finished.stderr[-3000:]}")
     result: Measurement = json.loads(finished.stdout.splitlines()[-1])

@@ -38,7 +38,9 @@ Strategy = Annotated[Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_
 CheckpointType = Annotated[Literal["SHARDED_STATE_DICT", "FULL_STATE_DICT"], BeforeValidator(_enum_member)]
 MixedPrecision = Annotated[Literal["auto", "bf16", "fp16", "no"], BeforeValidator(_precision_name)]
 Bytes = Annotated[ByteSize, AfterValidator(_at_least_a_megabyte)]
-Optimization = Literal["kept_memory", "fused_layers", "last_layer_rows", "fused_loss", "flash_attention"]
+Optimization = Literal[
+    "kept_memory", "small_kernel_cache", "fused_layers", "last_layer_rows", "fused_loss", "flash_attention"
+]
 Optimizations = Annotated[tuple[Optimization, ...], BeforeValidator(split_commas)]
 
 

@@ -8,7 +8,7 @@ import torch
 from finetune.config.schema import Settings
 from finetune.memory.shape import Shape, Weights, summed
 from finetune.memory.workload import Load
-from finetune.model.cpu_attention import tile_queries
+from finetune.model.cpu_attention import tile_queries, vector_width
 from finetune.model.execution import Execution, checkpointed_layers
 from finetune.model.head import rows_per_chunk
 from finetune.model.precision import Precision
@@ -19,6 +19,7 @@ from finetune.parallel.world import World
 # Python with its libraries; or CUDA's context and workspaces.
 _RUNTIME = {"cpu": 0.52 * 2**30, "mps": 0.52 * 2**30, "cuda": 2**30}
 _COMPILER = 0.1 * 2**30
+_KERNELS, _UNBOUNDED_KERNELS = 0.12 * 2**30, 0.6 * 2**30  # oneDNN's, for products in 16 bits
 # Allocators leave gaps between the tensors that come and go.
 _GAPS = 1.08
 _GAP_AFTER_RECOMPUTED = 0.22  # of a layer's activations, which glibc cannot reuse around the one tensor that stays
@@ -67,7 +68,7 @@ class Footprint:
             "optimizer": optimizer,
             "activations": _GAPS * self._activations(execution, load, layers, min(load.passes, world.stages - stage)),
             "head": _GAPS * self._head(execution, load) * is_last,
-            "runtime": _RUNTIME[world.device.type] + _COMPILER * (on_host and execution.compile_cache is not None),
+            "runtime": _RUNTIME[world.device.type] + self._host_kernels(execution) * on_host,
         }
         if settings.enable_fsdp:
             parts["gathered"] = self._gathered(layers, ends) / world.tensor_size
@@ -78,6 +79,10 @@ class Footprint:
                 held.trained * 8 * share if settings.optimizer == "adamw_8bit" else optimizer
             )
         return {name: round(size) for name, size in parts.items()}
+
+    def _host_kernels(self, execution: Execution) -> float:
+        cached = _UNBOUNDED_KERNELS if "small_kernel_cache" in execution.disabled else _KERNELS
+        return _COMPILER * (execution.compile_cache is not None) + cached * (self.precision.compute.itemsize == 2)
 
     def _gathered(self, layers: list[Weights], ends: list[Weights]) -> float:
         """FSDP's whole copies: the root, the blocks in use and in transit, and one block's gradient with its buffer."""
@@ -129,7 +134,8 @@ class Footprint:
             )
         elements = load.tokens * widths + load.keys * 2 * shape.key
         if on_host and self.takes_fast_path:
-            elements += shape.heads * (load.kept_pairs + load.tokens * self._tile // 2 * bool(load.kept_pairs))
+            masked = load.tokens * (self._tile + vector_width(self.precision.compute) // 2) // 2
+            elements += shape.heads * (load.kept_pairs + masked * bool(load.kept_pairs))
         layer = shape.layers[-1]
         if not settings.enable_fsdp and computed != 4:  # matrices in fp32 are kept as they were cast
             elements += layer.trained * (settings.use_peft or self._residual == 4) + layer.frozen * (

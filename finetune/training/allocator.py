@@ -1,4 +1,4 @@
-"""Keeping freed memory in the process while training on a CPU."""
+"""What the process holds on to while training on a CPU: freed memory, and the kernels of matrix products."""
 
 import ctypes
 import os
@@ -12,6 +12,18 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Setting either threshold ends glibc's own adjustment of both. These are the values that it adjusts up to.
 _ORDINARY = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
 _RETAINING = {_M_MMAP_THRESHOLD: 256 << 20, _M_TRIM_THRESHOLD: -1}
+# The first holds the kernels, and must have room for one micro-batch's shapes. The second is cheap to fill again.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "8"}
+
+
+def bound_kernel_caches(device: torch.device) -> None:
+    """In 16 bits, oneDNN makes a kernel for each shape of product, and two caches would fill 0.5 GiB with stale ones.
+
+    They read their sizes from the environment, once, at the process's first such product.
+    """
+    if device.type == "cpu":
+        for name, size in KERNEL_CACHES.items():
+            os.environ.setdefault(name, size)
 
 
 @contextmanager
