@@ -55,7 +55,7 @@ def _probabilities(queries: Tensor, keys: Tensor, tile: Tile, future: Tensor) ->
 
 def _by_key_head(rows: Tensor, key_heads: int) -> Tensor:
     """A view of [tokens, heads, head size] as [key heads, tokens, group, head size]."""
-    return rows.unflatten(1, (key_heads, -1)).transpose(0, 1)
+    return torch.unflatten(rows, 1, (key_heads, -1)).transpose(0, 1)
 
 
 class _TiledAttention(torch.autograd.Function):
