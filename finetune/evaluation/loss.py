@@ -67,16 +67,21 @@ def sample_losses(
             owned = [(index, piece) for index in indices for piece in _pieces(samples, index, media(index), longest)]
             owner = {id(piece): index for index, piece in owned}
             for group in cut_by_budget((piece for _, piece in owned), scorer.token_budget, 1, scorer.least_saving):
-                batch = MicroBatch.of(group, device, least_saving=scorer.least_saving)
-                of_tokens = scorer.losses(batch).cpu().double()
-                counts = [int((piece.shift_labels != NO_LOSS).sum()) for piece in group]
-                for piece, own in zip(group, of_tokens.split(counts), strict=True):
-                    losses[owner[id(piece)]] += float(own.sum())
+                for piece, loss in zip(group, _summed_losses(scorer, group, device), strict=True):
+                    losses[owner[id(piece)]] += loss
             tally.add(len(indices))
     if not np.isfinite(losses).all():
         where = samples.where(int(np.isfinite(losses).argmin()))
         raise TrainingError(f"The loss of {where} is not finite. Try --mixed_precision no, or an earlier checkpoint.")
     return losses, targets
+
+
+def _summed_losses(scorer: Scorer, group: list[Segment], device: torch.device) -> list[float]:
+    of_tokens = scorer.losses(MicroBatch.of(group, device, least_saving=scorer.least_saving)).cpu().double()
+    if len(group) > 1 and not of_tokens.isfinite().all():  # a NaN passes through attention's mask to other samples
+        return [_summed_losses(scorer, [piece], device)[0] for piece in group]
+    counts = [int((piece.shift_labels != NO_LOSS).sum()) for piece in group]
+    return [float(own.sum()) for own in of_tokens.split(counts)]
 
 
 def _pieces(samples: Samples, index: int, media: Media, longest: int) -> list[Segment]:

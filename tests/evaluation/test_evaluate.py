@@ -183,3 +183,16 @@ def test_a_few_samples_get_no_interval(settings, capsys):
     for data, said in [(settings["eval_dataset"], "too few samples"), (settings["dataset"], r"\(-[\d.]+ to [-+]")]:
         assert run_command(["evaluate", "--checkpoint", "out", "--dataset", data]) == 0
         assert re.search(f"Loss .*{said}", capsys.readouterr().out)
+
+
+def test_a_loss_that_is_not_finite_is_blamed_on_its_own_row(settings, tokenizer, capsys):
+    model = AutoModelForCausalLM.from_pretrained(settings["model_name"], tie_word_embeddings=False)
+    model.lm_head.weight = torch.nn.Parameter(model.model.embed_tokens.weight.detach().clone())
+    model.model.embed_tokens.weight.data[99] = torch.nan
+    model.save_pretrained("damaged")
+    tokenizer.save_pretrained("damaged")
+    rows = [{"input_ids": list(range(first, first + 20))} for first in (10, 30, 50, 70, 99, 130)]
+    write_jsonl(Path("rows.jsonl"), rows)
+    given = ["--checkpoint", "damaged", "--eval_dataset", "rows.jsonl", "--mixed_precision", "no"]
+    assert run_command(["evaluate", *given]) == 1
+    assert re.search(r"The loss of .*(row|line) 5\b", capsys.readouterr().err)
