@@ -12,6 +12,7 @@ from finetune.model.pointwise import losses_leaving_probabilities
 from finetune.parallel.vocabulary import SplitHead
 
 _LOGITS_PER_CHUNK = 2**24
+_BLOCKS_IN_A_CHUNK = 8
 _TIMES_ON_CUDA = 8  # whose matrix products need more rows
 
 
@@ -65,12 +66,18 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_weight, ctx.of_weight = ctx.of_weight, None  # so that autograd can take it over without a copy
+        of_weight = ctx.of_weight
+        del ctx.of_weight  # so that autograd can take it over without a copy, and a second pass fails
         return None, None if of_weight is None else of_weight.mul_(factor), ctx.of_hidden.float() * factor, None
 
 
 def _plus_product(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """The sum is kept in fp32."""
-    if total is None:
-        return (left @ right).float()
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+    """The sum is kept in fp32. A product in 16 bits is added in blocks, or it would need two more such matrices."""
+    if left.dtype == torch.float32:
+        return left @ right if total is None else total.addmm_(left, right)
+    write = torch.Tensor.copy_ if total is None else torch.Tensor.add_
+    total = left.new_empty(len(left), right.shape[1], dtype=torch.float32) if total is None else total
+    size = max(rows_per_chunk(right.shape[1], right.device) // _BLOCKS_IN_A_CHUNK, 1)
+    for sums, block in zip(total.split(size), left.split(size), strict=True):
+        write(sums, block @ right)
+    return total
