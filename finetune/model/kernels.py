@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # One for each dtype and model in a process. torch's default of 8 would end a notebook's fourth run.
 _MOST_VARIANTS = 256
+_folders_of_earlier_runs: set[str] = set()
 
 
 class Kernels:
@@ -79,5 +80,6 @@ def _keep_compiled_code_in(folder: Path) -> None:
     """torch's own place is among the temporary files, and it writes that into the environment when it is imported."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in {None, default_cache_dir(), *_folders_of_earlier_runs}:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+        _folders_of_earlier_runs.add(str(folder))

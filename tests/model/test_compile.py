@@ -8,6 +8,7 @@ import torch
 
 import finetune
 from finetune.cli import run_command
+from finetune.model.kernels import Kernels
 from tests.support.first_step import first_step
 from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
 from tests.support.ranks import Job
@@ -68,3 +69,12 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(settings):
 def test_auto_compiles_a_long_run(settings, epochs, switch, compiles, capsys):
     assert run_command(["plan", *flags(settings | {"num_epochs": epochs, "compile": switch}), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["execution"]["compile"] == compiles
+
+
+def test_each_run_keeps_its_kernels_in_its_own_cache_unless_the_user_names_one(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "mine")
+    Kernels(Path("first"))
+    assert os.environ.pop("TORCHINDUCTOR_CACHE_DIR") == "mine"
+    for folder in ("first", "second"):
+        Kernels(Path(folder))
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == folder
