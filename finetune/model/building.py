@@ -13,6 +13,7 @@ from finetune.model.adapters import add_adapter, choose_adapter
 from finetune.model.architectures import sees_images, vocabulary_size
 from finetune.model.execution import checkpointed_layers
 from finetune.model.freezing import check_freezing, freeze
+from finetune.model.kernel_caches import bound_kernel_caches
 from finetune.model.loading import fit_to_tokenizer, load_model
 from finetune.model.meta_loading import empty_model, match_weights, materialise, open_weights
 from finetune.model.precision import Precision
@@ -62,6 +63,7 @@ def build_model(
     world: World,
     checkpointed_part: float = 0.0,
 ) -> BuiltModel:
+    bound_kernel_caches(settings, precision.compute, world.device)
     in_place = settings.enable_fsdp or world.splits_model or settings.quantization
     build = _filled_in_place if in_place else _loaded_whole
     adapted, layout = build(settings, config, adapter, tokenizer, precision, world)

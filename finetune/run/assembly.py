@@ -26,7 +26,6 @@ from finetune.run.run import Run
 from finetune.run.sizing import size_up
 from finetune.tracking.folder import RunFolder
 from finetune.tracking.plan_view import log_sizes
-from finetune.training.allocator import bound_kernel_caches
 from finetune.training.loop import Loop
 from finetune.training.step import build_step
 
@@ -41,8 +40,6 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     precision = world.on_main(lambda: choose_precision(settings, world.device))
     if precision.compute == torch.bfloat16 and not has_native_bf16(world.device):
         log.warning("This device only emulates bf16, which is many times slower than fp32. Leave the dtypes on auto.")
-    if "small_kernel_cache" not in (settings.disable_optimizations or ()):
-        bound_kernel_caches(world.device)
     config = load_config(settings)
     check_layout(settings, config, world)
     adapter = choose_method(settings, config)

@@ -1,4 +1,4 @@
-"""What the process holds on to while training on a CPU: freed memory, and the kernels of matrix products."""
+"""Keeping freed memory in the process while training on a CPU."""
 
 import ctypes
 import os
@@ -12,18 +12,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Setting either threshold ends glibc's own adjustment of both. These are the values that it adjusts up to.
 _ORDINARY = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
 _RETAINING = {_M_MMAP_THRESHOLD: 256 << 20, _M_TRIM_THRESHOLD: -1}
-# The first holds the kernels, and must have room for one micro-batch's shapes. The second is cheap to fill again.
-KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "8"}
-
-
-def bound_kernel_caches(device: torch.device) -> None:
-    """In 16 bits, oneDNN makes a kernel for each shape of product, and two caches would fill 0.5 GiB with stale ones.
-
-    They read their sizes from the environment, once, at the process's first such product.
-    """
-    if device.type == "cpu":
-        for name, size in KERNEL_CACHES.items():
-            os.environ.setdefault(name, size)
 
 
 @contextmanager
@@ -34,7 +22,7 @@ def memory_retained(device: torch.device) -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    for option, value in _RETAINING.items():
+    for option, value in (*_ORDINARY.items(), *_RETAINING.items()):  # before 2.35, glibc refuses the larger threshold
         libc.mallopt(option, value)
     try:
         yield

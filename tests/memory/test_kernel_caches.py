@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import finetune
+from finetune.cli import run_command
+from finetune.model.kernel_caches import KERNEL_CACHES
 from finetune.model.precision import has_native_bf16
-from finetune.training.allocator import KERNEL_CACHES
+from tests.support.runs import flags
 
 MANY_SHAPES = """
 import json, resource, sys, torch, finetune
@@ -36,8 +38,16 @@ def test_ever_new_lengths_do_not_fill_the_memory_with_kernels(settings):
 
 
 def test_the_caches_stay_as_the_user_wants_them(settings, monkeypatch):
+    finetune.prepare(**settings)  # in fp32
+    settings |= {"mixed_precision": "bf16"}
     finetune.prepare(**settings, disable_optimizations="small_kernel_cache")
     assert not KERNEL_CACHES.keys() & os.environ.keys()
     monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4096")
     finetune.prepare(**settings)
     assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "4096"
+
+
+def test_evaluating_bounds_them_too(settings):
+    given = {"checkpoint": settings["model_name"], "dataset": settings["eval_dataset"], "mixed_precision": "bf16"}
+    assert run_command(["evaluate", *flags(given), "--device", "cpu"]) == 0
+    assert KERNEL_CACHES.items() <= os.environ.items()
