@@ -94,7 +94,7 @@ class Job:
         settings, device = self.footprint.settings, self.footprint.world.device
         execution = usual_execution(settings, device)
         if not self.footprint.takes_fast_path:
-            execution = Execution(1, execution.checkpointed_part)
+            execution = Execution(1, execution.checkpointed_part, disabled=execution.disabled)
         elif settings.compile == "true" or (settings.compile == "auto" and self._repays_compiling()):
             execution = replace(execution, compile_cache=cache_root(settings.cache_dir) / "compiled")
         budget_is_open = not settings.micro_batch_tokens and execution.token_budget > 1

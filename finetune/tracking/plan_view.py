@@ -130,7 +130,7 @@ def _size_lines(plan: Plan) -> Iterator[_Line]:
     line += f", for each of {processes} {kind}" * (processes > 1) + f": {peak} of {available} ({parts})."
     yield _Line(line + " The vision tower's activations come on top." * memory["omits_images"])
     if not memory["fits"]:
-        remedy = "LoRA and QLoRA would not be enough. Take a smaller model or --context_length, or more memory."
+        remedy = "The leanest settings would not be enough. Take a smaller model or --context_length, or more memory."
         if memory["would_fit"]:
             remedy = f"It would fit with: {'; or '.join(_remedy(way, processes) for way in memory['would_fit'])}."
         yield _Line(f"The job is unlikely to fit: it needs {peak} and a margin, and has {available}. {remedy}", True)

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 import finetune
 from finetune.cli import run_command
 from finetune.memory import capacity, estimate
+from finetune.memory.workload import Load, Workload
 from finetune.model.work import divide_work
 from tests.support.first_step import assert_first_step_matches
 from tests.support.kept import kept_bytes
@@ -90,6 +91,13 @@ def test_the_parts_are_what_a_real_step_holds(settings, brief_files, tiny_model,
         "optimizer": moments,
     }.items():
         assert parts[name] == sum(tensor.nbytes for tensor in tensors), name
+
+
+def test_a_step_of_several_passes_is_not_hidden_by_a_larger_one_of_one_pass(monkeypatch):
+    steps = [[Load(2040, 2040, 2036, 10**6, 1010, 1)], [Load(2000, 2000, 1998, 10**6, 1000, 2)] * 2]
+    steps.append([Load(1030, 1030, 1029, 0, 1030, 4)] * 4)
+    monkeypatch.setattr(Workload, "_cut", lambda *_: steps)
+    assert set(Workload(None, None, 1, 1).loads(2048, 0)) == {step[0] for step in steps}
 
 
 def test_a_large_model_on_other_machines_needs_only_its_config(large, plan):
