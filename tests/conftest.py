@@ -1,5 +1,6 @@
 import functools
 import gc
+import os
 
 import pytest
 import torch
@@ -10,6 +11,12 @@ from tests.support.tiny import brief_rows, demo_rows, save_tiny_model, train_tok
 
 pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("first_step", "oracle", "ranks", "runs")))
 import_bitsandbytes()  # before an oracle's peft does, which would reach for the Hub
+
+
+def pytest_configure():
+    """Sums and compiled kernels depend on the number of threads, so every process of a test has the same."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
