@@ -14,21 +14,11 @@ from finetune.model.work import divide_work
 from tests.support.first_step import assert_first_step_matches
 from tests.support.kept import kept_bytes
 from tests.support.oracle import Oracle, assert_steps_match, assert_tensors_match, trained
+from tests.support.published import llama_config
 from tests.support.runs import LORA, flags, metrics
 
 GIB = 2**30
-# Meta's published count for Llama 3.1 8B, which these sizes must give.
-LLAMA_8B, PARAMETERS = (
-    {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-    },
-    8_030_261_248,
-)
+PARAMETERS = 8_030_261_248  # Meta's published count for Llama 3.1 8B
 
 
 @pytest.fixture
@@ -43,7 +33,7 @@ def plan(capsys):
 
 @pytest.fixture
 def large(settings):
-    AutoConfig.for_model("llama", **LLAMA_8B).save_pretrained("large")
+    llama_config("8B").save_pretrained("large")
     given = {"model_name": "large", "tokenizer_name": settings["model_name"], "dataset": settings["dataset"]}
     return given | {"device_memory": "80GB"}
 
