@@ -6,14 +6,6 @@ import time
 from benchmarks.works import LORA, Job
 
 
-def fastest_precision() -> str:
-    import torch
-
-    from finetune.model.precision import has_native_bf16
-
-    return "bf16" if has_native_bf16(torch.device("cuda" if torch.cuda.is_available() else "cpu")) else "no"
-
-
 def matmul_peak(precision: str) -> float:
     import torch
 

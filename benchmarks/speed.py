@@ -18,8 +18,8 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.contenders import CONTENDERS, LADDER, LEAN, OURS, USUAL_PEERS
-from benchmarks.flops import fastest_precision, useful_flops
-from benchmarks.works import WORKS, Job, write_rows
+from benchmarks.flops import useful_flops
+from benchmarks.works import WORKS, Job, add_job_arguments, count, job_of, write_rows
 
 MEMORY_BAR = 0.6
 # Preparing the rows with finetune adds to this process's environment, which no contender may inherit.
@@ -88,27 +88,17 @@ def main() -> None:
     peers = [name for name, contender in CONTENDERS.items() if contender.library != "finetune"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--work", default="lora", choices=WORKS)
-    parser.add_argument("--dataset", default="samsum_dataset", help="a file of SAMSum rows; by default, the Hub's")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--precision", choices=["bf16", "no"], help="by default, bf16 where the hardware has it")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6, help="timed steps in each run")
-    parser.add_argument("--warmup", type=int, default=2, help="untimed steps before them")
+    add_job_arguments(parser, steps=6)
+    parser.add_argument("--rounds", type=count, default=3)
     parser.add_argument("--peers", nargs="+", default=USUAL_PEERS, choices=[*peers, "all"])
     parser.add_argument("--ladder", action="store_true", help="also add our optimisations one at a time")
     arguments = parser.parse_args()
-    if min(arguments.rounds, arguments.steps, arguments.warmup) < 1:
-        parser.error("--rounds, --steps and --warmup must be at least 1")
     peers = peers if "all" in arguments.peers else arguments.peers
     names = [*[*LADDER] * arguments.ladder, OURS, *[*LEAN] * (arguments.work == "lora"), *peers]
 
     results: dict[str, list[Measurement]] = {name: [] for name in names}
-    precision = arguments.precision or fastest_precision()
-    print(f"Computing in {'bf16' if precision == 'bf16' else 'fp32'}.")
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(
-            arguments.work, arguments.model, arguments.dataset, precision, arguments.warmup, arguments.steps, scratch
-        )
+        job = job_of(arguments, arguments.work, scratch)
         write_rows(job)
         flops = useful_flops(job)
         for number in range(arguments.rounds):

@@ -1,5 +1,6 @@
 """What the speed benchmark trains on."""
 
+import argparse
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -67,6 +68,34 @@ class Job:
             "output_dir": str(Path(self.scratch, "ours")),
             "overwrite_output_dir": True,
         }
+
+
+def add_job_arguments(parser: argparse.ArgumentParser, steps: int) -> None:
+    parser.add_argument("--dataset", default="samsum_dataset", help="a file of SAMSum rows; by default, the Hub's")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--precision", choices=["bf16", "no"], help="by default, bf16 where the hardware has it")
+    parser.add_argument("--steps", type=count, default=steps, help="timed steps in each run")
+    parser.add_argument("--warmup", type=count, default=2, help="untimed steps before them")
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def job_of(arguments: argparse.Namespace, work: str, scratch: str) -> Job:
+    precision = arguments.precision or fastest_precision()
+    print(f"Computing in {'bf16' if precision == 'bf16' else 'fp32'}.")
+    return Job(work, arguments.model, arguments.dataset, precision, arguments.warmup, arguments.steps, scratch)
+
+
+def fastest_precision() -> str:
+    import torch
+
+    from finetune.model.precision import has_native_bf16
+
+    return "bf16" if has_native_bf16(torch.device("cuda" if torch.cuda.is_available() else "cpu")) else "no"
 
 
 def write_rows(job: Job) -> None:
