@@ -106,10 +106,10 @@ def main() -> None:
                 run = measure(name, job)
                 results[name].append(run)
                 print(f"round {number + 1}: {name}: {run['tokens'] / run['seconds']:,.0f} tokens/s", file=sys.stderr)
-    check_same_work(results)
     plain = [name for name in peers if not CONTENDERS[name].environment] or peers
     fastest = min(plain, key=lambda name: median_ratio(results, "seconds", name, OURS))
     report(results, fastest, flops)
+    check_same_work(results)
     sys.exit(not meets_bars(results, fastest, job.kind.bar))
 
 
