@@ -19,6 +19,8 @@ from tests.support.runs import metrics, record_of, stop_at, train_each, weights_
 from tests.support.tiny import demo_rows, write_jsonl
 
 MEASURED = {"flop_counter": True, "use_profiler": True}
+# The fast path cuts the row's 125 positions into two tiles of queries, and each reads whole vectors of 16 keys.
+TILED_PAIRS = 64 * 64 + 61 * 128
 
 
 @pytest.fixture
@@ -43,8 +45,8 @@ def flops_by_hand(settings, tokenizer, fast):
     width, length = config.hidden_size, len(tokens) - 1  # the last token predicts nothing, and is left out
     layer = 2 * width * (width + config.num_key_value_heads * config.head_dim) + 3 * width * config.intermediate_size
     head = width * config.vocab_size * (len(tokens) - prompt if fast else length)
-    attention_products = 6 if fast else 7  # SDPA computes the scores again for the backward pass
-    in_layers = config.num_hidden_layers * length * (6 * layer + attention_products * 2 * length * width)
+    pairs = 6 * TILED_PAIRS if fast else 7 * length**2  # SDPA computes the scores again for the backward pass
+    in_layers = config.num_hidden_layers * (6 * layer * length + 2 * pairs * width)
     return (6 * head + in_layers) / len(tokens)
 
 
@@ -70,7 +72,7 @@ def test_a_recomputed_layer_leaves_out_its_last_product(settings, tokenizer, dis
     config = AutoConfig.from_pretrained(settings["model_name"])
     width, length = config.hidden_size, len(encode_file(settings["dataset"], tokenizer)[0][0]) - 1
     weights = 2 * width * (width + config.num_key_value_heads * config.head_dim + config.intermediate_size)
-    again = config.num_hidden_layers * length * (2 * weights + 4 * length * width) / (length + 1)
+    again = config.num_hidden_layers * (2 * weights * length + 4 * TILED_PAIRS * width) / (length + 1)
     counted = finetune.main(**settings, flop_counter=True)["flops_per_token"]
     assert counted == pytest.approx(flops_by_hand(settings, tokenizer, True) + again, rel=1e-3)
 
