@@ -67,7 +67,7 @@ class Workload:
         return [read[index] for index in self._steps]
 
     def loads(self, budget: int, least_saving: float) -> list[Load]:
-        """Those that are the largest in some respect, and so among the ones that find gradients already there."""
+        """The largest in each respect, of all and of the steps with several passes, which also hold gradients."""
         loads = [load for step in self._cut(budget, least_saving) for load in step] or [Load(1, 1, 1, 0, 1, 1)]
         kinds = filter(None, (loads, [load for load in loads if load.passes > 1]))
         return sorted({max(kind, key=attrgetter(name, "tokens")) for kind in kinds for name in Load._fields})
