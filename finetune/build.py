@@ -156,7 +156,9 @@ def _filled_in_place(
 
     layout = None
     if settings.shards_model:
-        layout = parallelize(model, transformer, settings, precision.compute, world, execution.reduces_once)
+        layout = parallelize(
+            model, transformer, settings, precision.compute, world, execution.reduces_once, execution.samples_gathered
+        )
     on_host = execution.offloads_embeddings or (settings.enable_fsdp and fsdp.fsdp_cpu_offload)
     materialise(model, stored_names, source, torch.device("cpu") if on_host else world.device, world.device)
     return adapted, layout

@@ -89,6 +89,11 @@ def with_attention(config: PretrainedConfig, name: str) -> PretrainedConfig:
     return other
 
 
+def for_next_token(model: PreTrainedModel, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The cache, the mask and whatever else a family carries from one pass of `generate` to the next."""
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs)  # type: ignore[operator,no-any-return]
+
+
 def experts_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """What lies between their two products."""
     return experts._apply_gate if experts.has_gate else experts.act_fn  # type: ignore[no-any-return]

@@ -2,41 +2,31 @@
 
 import json
 import logging
+import math
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from finetune.adapters.setup import saved_config
-from finetune.build import BuiltModel
+from finetune.config.answer_settings import BUILT_IN_REWARDS
 from finetune.config.dataset_names import expanded
+from finetune.config.flags import as_flags
 from finetune.config.load import check_paths
 from finetune.config.schema import Settings
 from finetune.config.verb_settings import EvaluateSettings
-from finetune.data.loader import BatchLoader, MediaLoader
 from finetune.data.overview import describe_part
 from finetune.data.preparation import load_evaluation
 from finetune.data.samples import Samples
-from finetune.data.schedule import Batching, Schedule, filling_rows
-from finetune.data.tokenizing.vision import Media
+from finetune.data.schedule import filling_rows
 from finetune.errors import InputError
-from finetune.evaluation.answering import HeldOutAnswers
-from finetune.evaluation.evaluator import sample_losses
-from finetune.evaluation.generation import Generator
 from finetune.evaluation.metrics import Scores, differences
-from finetune.evaluation.rewards import log_probs_of, with_rewards
+from finetune.evaluation.stored import StoredScorer
 from finetune.files import write_durably
-from finetune.forward.base import Forward
-from finetune.forward.execution import usual_execution
-from finetune.forward.self_check import choose_forward
-from finetune.objectives.base import load_objective
-from finetune.objectives.preference import Preference
-from finetune.objectives.scoring import SequenceScorer
+from finetune.generation.rollouts import try_rewards
+from finetune.grading.rewards import Rewards
 from finetune.runs.base_model import BaseRecord
 from finetune.runs.loading import Reopened, reopen
 from finetune.runs.other_models import checked_config, reference_settings, weights_identity
@@ -46,20 +36,21 @@ from finetune.tracking.views import log_source
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 4
-
 
 def evaluate(options: EvaluateSettings, flags: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
     """The results, and why they could not be saved if so."""
     if "dataset" in flags and "eval_dataset" not in flags:
         flags = {"eval_dataset" if name == "dataset" else name: value for name, value in flags.items()}
     opened = reopen(options.checkpoint, flags, options.compare)
+    rewards = _rewards(opened, flags) if opened.settings.reads_prompts else None
     samples, world = _samples(opened, flags), opened.world
+    if rewards:
+        world.on_main(lambda: try_rewards(rewards, samples, opened.encoder.tokenizer, 1))
     reference = _reference(opened, flags) if opened.settings.compares_reference else None
     folder = world.on_main(lambda: _new_folder(opened))
     compares = options.compare and _base_is_there(opened, is_given="model_name" in flags)
     log.info(f"Scoring {options.checkpoint} on {counted(len(samples), 'sample')}.")
-    rows, tuned, base = _scores(opened, samples, compares, reference)
+    rows, tuned, base = _scores(opened, samples, compares, reference, rewards)
     results: dict[str, Any] = {**tuned.summary(), "samples": len(samples), "generated": len(tuned.answers)}
     if base:
         results |= {"base": base.summary(), "difference": differences(tuned, base, opened.settings.seed)}
@@ -79,6 +70,8 @@ def _samples(opened: Reopened, flags: Mapping[str, Any]) -> Samples:
     if not is_given and (not (opened.origin and opened.origin.run) or any(name.startswith("<") for name in stored)):
         raise InputError("No run says which file to evaluate on. Give it as --dataset.")
     check_paths(settings.model_copy(update={"dataset": settings.eval_dataset or settings.dataset}))
+    if opened.origin and not is_given:  # a --seed is for sampling, and must not hold other rows out
+        settings = settings.model_copy(update={"seed": opened.origin.run["settings"]["seed"]})
     load = partial(load_evaluation, settings, encoder)
     # The user's function may add tokens, which every rank has to know.
     samples, parts = load() if "custom_dataset" in stored else opened.world.once_per_node(load)
@@ -107,7 +100,7 @@ def _samples(opened: Reopened, flags: Mapping[str, Any]) -> Samples:
 def _within_limit(samples: Samples, settings: Settings, run: Mapping[str, Any], flags: Mapping[str, Any]) -> Samples:
     """--max_eval_step counts the batches that the run would have made of them."""
     stored = {name: value for name, value in run.get("settings", {}).items() if name not in flags}
-    packs = flags.get("batching_strategy", stored.get("batching_strategy")) == "packing"
+    packs = flags.get("batching_strategy", stored.get("batching_strategy")) == "packing" and not settings.reads_prompts
     execution = run.get("execution", {})
     ranks = execution.get("data_parallel", execution.get("processes", 1))
     rows = settings.max_eval_step * stored.get("val_batch_size", settings.val_batch_size) * ranks
@@ -130,36 +123,32 @@ def _base_is_there(opened: Reopened, is_given: bool) -> bool:
 
 
 def _scores(
-    opened: Reopened, samples: Samples, compares: bool, reference: Settings | None
+    opened: Reopened, samples: Samples, compares: bool, reference: Settings | None, rewards: Rewards | None
 ) -> tuple[list[dict[str, str]], Scores, Scores | None]:
     """The samples as text, and the scores of the tuned model and of its base. One model is in memory at a time."""
-    settings, world = opened.settings, opened.world
-    objective = load_objective(settings) if settings.reads_preferences else None
-    schedule = Schedule(samples.lengths, Batching("padding", settings.context_length, _ROWS_AT_ONCE, False, None))
-    loader = BatchLoader(samples, schedule, _ROWS_AT_ONCE, 0, world.data_rank, world.data_size)
-    rows: list[dict[str, str]] = []
-
-    def of_model(built: BuiltModel, answers: bool = True) -> tuple[Scores, dict[int, float]]:
-        forward, answering = _forward_and_answers(built, samples, opened)
-        rows[:] = rows or [{"place": samples.where(index), **answering.row(index)} for index in range(len(samples))]
-        said = answering.answers() if answers else []
-        scores = Scores(np.zeros(0), np.zeros(0), said, answering.scores(said))
-        if isinstance(objective, Preference):
-            return scores, log_probs_of(objective, loader, SequenceScorer(forward, built.layout.runner, world))
-        losses, targets = sample_losses(forward, samples, answering.media, settings.context_length, world.device)
-        return replace(scores, losses=losses, targets=targets), {}
-
-    scored = [of_model(opened.tuned())]
+    scorer = StoredScorer(opened, samples, rewards)
+    scored = [scorer.of(opened.tuned())]
     if compares and opened.base:
         log.info("Scoring the model that it started from.")
-        scored.append(of_model(opened.build(opened.base)))
-    if isinstance(objective, Preference):
-        if reference:
-            is_scored = reference is opened.base and len(scored) > 1
-            objective.reference = (scored[1] if is_scored else of_model(opened.build(reference), answers=False))[1]
-        whole = BatchLoader(samples, schedule, _ROWS_AT_ONCE, 0)
-        scored = [(with_rewards(scores, objective, whole, log_probs), {}) for scores, log_probs in scored]
-    return rows, scored[0][0], scored[1][0] if len(scored) > 1 else None
+        scored.append(scorer.of(opened.build(opened.base)))
+    if reference:
+        is_scored = reference is opened.base and len(scored) > 1
+        scorer.take_as_reference(scored[1] if is_scored else scorer.of(opened.build(reference), answers=False))
+    tuned, *base = map(scorer.finished, scored)
+    return scorer.rows, tuned, base[0] if base else None
+
+
+def _rewards(opened: Reopened, flags: Mapping[str, Any]) -> Rewards:
+    given = opened.settings.reward or ()
+    if "reward" not in flags and (own := [each for each in given if each not in BUILT_IN_REWARDS]):
+        if any(each.startswith("<") for each in own):
+            raise InputError(f"The run's reward {own[0]} was given in Python. Give it as --reward path.py:function.")
+        raise InputError(
+            f"The run's reward is Python code, which runs only when you name it. Add {as_flags({'reward': given})}"
+        )
+    if not given:
+        raise InputError("No run says what to reward. Give --reward.")
+    return Rewards(opened.settings)
 
 
 def _reference(opened: Reopened, flags: Mapping[str, Any]) -> Settings:
@@ -199,21 +188,6 @@ def _check_first_adapter(base: Settings) -> None:
         ) from error
 
 
-def _forward_and_answers(built: BuiltModel, samples: Samples, opened: Reopened) -> tuple[Forward, HeldOutAnswers]:
-    settings, precision, vision, world = opened.settings, opened.precision, opened.encoder.vision, opened.world
-    load_media = MediaLoader(vision, settings.recipe("custom_dataset")) if vision else None
-
-    def media(index: int) -> Media:
-        return load_media(samples, index) if load_media else {}
-
-    execution = usual_execution(settings, world.device)
-    forward = choose_forward(
-        built.model, built.model, precision, samples, settings.context_length, execution, world, vision
-    )
-    generator = Generator(built.model, opened.encoder.tokenizer, precision, world.device)
-    return forward, HeldOutAnswers(samples, media, generator, settings)
-
-
 def _predictions(rows: list[dict[str, str]], tuned: Scores, base: Scores | None) -> str:
     lines = []
     for index, texts in enumerate(rows):
@@ -221,8 +195,11 @@ def _predictions(rows: list[dict[str, str]], tuned: Scores, base: Scores | None)
         for key, scores in {"after": tuned, "before": base}.items():
             if scores:
                 row |= {key: scores.answers[index]} if index < len(scores.answers) else {}
-                row[f"loss_{key}"] = float(scores.losses[index] / scores.targets[index])
-        row |= {name.removeprefix("eval_"): float(own[index]) for name, own in tuned.of_rows.items()}
+                if scores.targets[index]:
+                    loss = float(scores.losses[index] / scores.targets[index])
+                    row |= {f"reward_{key}": 0.0 - loss} if "eval_reward" in scores.figures else {f"loss_{key}": loss}
+        figures = {name.removeprefix("eval_"): float(own[index]) for name, own in tuned.of_rows.items()}
+        row |= {name: value for name, value in figures.items() if not math.isnan(value)}
         lines.append(json.dumps(row) + "\n")
     return "".join(lines)
 

@@ -31,14 +31,16 @@ from finetune.data.reading.rows import (
 )
 from finetune.data.tokenizing.encoder import Question
 from finetune.errors import InputError
-from finetune.evaluation.generation import Generator, prompt_text
+from finetune.generation.generator import Generator, Request, prompt_text
+from finetune.generation.sampling import Key, Sampling
 from finetune.runs.loading import Reopened, reopen
 from finetune.tracking.console import counted, is_first_process, printable, stderr
 from finetune.tracking.progress import Tally
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 64
+# For each rank. Among more rows, more have about the same length, and so share a batch with little padding.
+_ROWS_AT_ONCE, _ROWS_WITH_IMAGES_AT_ONCE = 512, 32
 _OF_TRAINING = {"prompt_template", "response_column", "as_chat", "chat_template"}
 
 
@@ -69,6 +71,7 @@ def generate(options: GenerateSettings, flags: Mapping[str, Any]) -> None:
 class _Asker:
     def __init__(self, opened: Reopened, options: GenerateSettings) -> None:
         self._opened, self._options = opened, options
+        self._sampling = Sampling.of(opened.settings, opened.settings.seed)
         has_template = opened.encoder.template is not None
         self._format = opened.prompt_format or PromptFormat(name="", is_chat=has_template, stop_tokens=())
         # The run's own names for the columns that have one meaning.
@@ -82,12 +85,13 @@ class _Asker:
         """A chat model remembers the earlier turns."""
         generator, limit = self._generator(), self._opened.settings.max_new_tokens
         history: list[dict[str, str]] = []
-        for prompt in prompts:
+        for number, prompt in enumerate(prompts):
             cells = self._cells({"prompt": prompt, "images": self._options.images})
             if self._format.is_chat:
                 history.append({"role": "user", "content": self._opened.encoder.user_turn(self._format, cells)})
                 cells["messages"] = history
-            answer = generator.stream(self._opened.encoder.prompt(self._format, cells), limit, _show)
+            request = Request(self._opened.encoder.prompt(self._format, cells), Key(number))
+            answer = generator.answer(request, limit, self._sampling, _show)
             _show("\n")
             history.append({"role": "assistant", "content": answer or "..."})
 
@@ -98,10 +102,15 @@ class _Asker:
             raise InputError(f"{path} has no rows. Write a prompt on each line, or in the column {self._columns[0]}.")
         skipped = self._bad_rows(path, rows)  # before the model is loaded and anything is printed
         generator, tally = self._generator(), Tally(len(rows) - len(skipped), "prompts answered")
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            some = range(first, min(first + _ROWS_AT_ONCE, len(rows)))
-            questions = [self._question(path, rows[index]) for index in some if index not in skipped]
-            answered = zip(questions, generator.answers(questions, settings.max_new_tokens, tally), strict=True)
+        size = self._opened.world.data_size * (
+            _ROWS_WITH_IMAGES_AT_ONCE if self._opened.encoder.vision else _ROWS_AT_ONCE
+        )
+        for first in range(0, len(rows), size):
+            some = range(first, min(first + size, len(rows)))
+            usable = [index for index in some if index not in skipped]
+            questions = [self._question(path, rows[index]) for index in usable]
+            answers = generator.answers(questions, settings.max_new_tokens, self._sampling, usable, tally)
+            answered = zip(questions, answers, strict=True)
             for index in some:
                 if index in skipped:
                     line = {"prompt": None, "answer": None, "skipped": skipped[index]}
@@ -128,7 +137,7 @@ class _Asker:
 
     def _generator(self) -> Generator:
         opened = self._opened
-        return Generator(opened.tuned().model, opened.encoder.tokenizer, opened.precision, opened.world.device)
+        return Generator(opened.tuned().model, opened.encoder.tokenizer, opened.precision, opened.world)
 
     def _used_columns(self, columns: Collection[str]) -> set[str]:
         asking = {"prompt", *self._meanings, *MESSAGES_COLUMNS, *([GEMINI_COLUMN] if self._format.is_chat else [])}

@@ -35,10 +35,12 @@ from finetune.data.tokenizing.encoder import Encoder
 from finetune.data.tokenizing.vision import Vision
 from finetune.errors import InputError
 from finetune.forward.execution import Execution, checkpointed_layers
+from finetune.generation.rollouts import try_rewards
+from finetune.grading.rewards import Rewards
 from finetune.memory.fitting import Planner, capacity
 from finetune.memory.shape import shape_of
 from finetune.memory.vision_tower import most_pixel_values
-from finetune.memory.workload import Workload
+from finetune.memory.workload import RolloutShape, Workload
 from finetune.model.architectures import is_multimodal, text_value
 from finetune.model.loading import has_weights_at_hand, load_config, tokenizer_and_vision
 from finetune.model.precision import Precision, choose_precision, log_precision, with_resumed_precision
@@ -70,6 +72,8 @@ class Plan:
     evaluation: Schedule | None
     cadence: Cadence
     other_model: tuple[Settings, PretrainedConfig] | None  # --reference_model, or the teacher
+    rewards: Rewards | None
+    reward_trial: list[dict[str, Any]]
 
     def describe(self) -> dict[str, Any]:
         """What `plan --json` prints."""
@@ -83,6 +87,11 @@ class Plan:
             "lengths": describe_lengths(splits.train),
             **describe_repetition(splits),
             **({"preferences": describe_preferences(splits.train)} if self.settings.reads_preferences else {}),
+            **(
+                {"reward_trial": self.reward_trial, "num_generations": self.settings.num_generations}
+                if self.rewards
+                else {}
+            ),
             "run_validation": self.settings.run_validation,
             "evaluation": splits.evaluation
             and self.evaluation
@@ -120,6 +129,7 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
 def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None) -> Plan:
     """The cheap steps come first, so that bad input is refused early."""
     settings, prompted_before = starting_from_a_run(settings)
+    rewards = Rewards(settings) if settings.reads_prompts else None
     resumed = checkpoint.manifest.run if checkpoint else None
     as_before = flags_to_read_as_before(resumed) if resumed else {}
     settings = settings.model_copy(
@@ -142,7 +152,13 @@ def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None) -
     if settings.objective != "sft":
         _refuse_images(settings, splits)
     encoder, other = Encoder(tokenizer, settings, date, vision), _other_model(settings, tokenizer, world)
-    return Plan(settings, world, config, precision, adapter, encoder, splits, *schedules, other)
+    trial = world.on_main(lambda: _tried(rewards, splits, tokenizer, schedules[2].total_steps)) if rewards else []
+    return Plan(settings, world, config, precision, adapter, encoder, splits, *schedules, other, rewards, trial)
+
+
+def _tried(rewards: Rewards, splits: Splits, tokenizer: PreTrainedTokenizerBase, steps: int) -> list[dict[str, Any]]:
+    """The evaluation's rows may have other columns."""
+    return [try_rewards(rewards, each, tokenizer, steps) for each in (splits.train, splits.evaluation) if each][0]  # noqa: RUF015
 
 
 def _compare_prompts(before: PromptFormat, now: PromptFormat) -> None:
@@ -177,7 +193,7 @@ def _other_model(
     if settings.objective == "distill":
         teacher = teacher_settings(settings)
         return teacher, checked_config(teacher, "teacher_model", tokenizer)
-    if not (settings.compares_reference and settings.reference_model):
+    if not (settings.has_reference and settings.reference_model):
         return None
     reference = reference_settings(settings)
     config = checked_config(reference, "reference_model", tokenizer)
@@ -245,7 +261,7 @@ def warn_of_risks(plan: Plan) -> None:
         log.warning("The run ends before --warmup_steps, so the rate never reaches --lr.")
     if plan.train.batching.rows_per_step > plan.train.rows_per_epoch > settings.batch_size_training:
         log.info("A step has room for more rows than there are, so each epoch is one update.")
-    if settings.batching_strategy == "packing" and steps < _FEW_UPDATES and not settings.max_train_step:
+    if settings.row_style != "padding" and steps < _FEW_UPDATES and not settings.max_train_step:
         log.warning("Packing leaves this little data few updates. For more, use --batching_strategy padding.")
 
 
@@ -301,12 +317,13 @@ def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, di
     available = settings.device_memory or capacity(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", world.size)))
     samples, vision = plan.splits.train, plan.encoder.vision
     pixel_values = most_pixel_values(samples, vision) if vision else 0
-    workload = Workload(samples, plan.train, world.data_size, passes_wanted(world.stages), pixel_values)
+    rollouts = RolloutShape(settings.num_generations, settings.max_new_tokens) if settings.reads_prompts else None
+    workload = Workload(samples, plan.train, world.data_size, passes_wanted(world.stages), pixel_values, rollouts)
     tokens = plan.train.epoch(0).tokens * cadence.total_steps // cadence.steps_per_epoch
-    teacher = None
-    if plan.other_model and settings.objective == "distill":
-        teacher = shape_of(*plan.other_model, choose_method(*plan.other_model))
-    planner = Planner.of(settings, config, plan.adapter, world, workload, tokens, available, teacher)
+    other = None
+    if plan.other_model and not settings.compares_reference:
+        other = shape_of(*plan.other_model, choose_method(*plan.other_model))
+    planner = Planner.of(settings, config, plan.adapter, world, workload, tokens, available, other)
     fit, layers = planner.fit(settled), len(planner.estimator.shape.layers)
     execution = fit.execution
     return execution, {
@@ -331,6 +348,8 @@ def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, di
             "offload_activations": execution.offloads_activations,
             "offload_embeddings": execution.offloads_embeddings,
             "reduces_once": execution.reduces_once,
+            "cached_tokens": execution.cached_tokens,
+            "samples_gathered": execution.samples_gathered,
             "compile": execution.compile_cache is not None,
             "shared_prefix_saving": workload.shared_part(execution.token_budget, execution.least_saving),
         },

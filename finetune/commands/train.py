@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from peft import PeftConfig
 
-from finetune.build import BuiltModel, build_model, choose_method
+from finetune.build import BuiltModel, build_model
 from finetune.commands.plan import Plan, make_plan, size_up, untrained_tokens, warn_of_risks, with_trained_tokens
 from finetune.config.schema import Settings
 from finetune.data.cache import cache_root
@@ -24,17 +24,20 @@ from finetune.data.overview import describe_sources
 from finetune.data.samples import Samples
 from finetune.data.schedule import Schedule, filling_rows
 from finetune.evaluation.answering import HeldOutAnswers
-from finetune.evaluation.evaluator import Evaluator, evaluated_steps
-from finetune.evaluation.generation import Generator
+from finetune.evaluation.evaluator import Evaluator, HeldOutLoss, ObjectiveLoss, evaluated_steps
+from finetune.evaluation.rewards import reward_as_loss
 from finetune.forward.base import Forward
 from finetune.forward.execution import Execution
 from finetune.forward.flat import FlatForward
 from finetune.forward.recomputation import checkpoint_activations
 from finetune.forward.self_check import choose_forward
+from finetune.generation.generator import Generator, Room
+from finetune.generation.rollouts import Rollouts
 from finetune.model.architectures import transformer_of
 from finetune.model.precision import Precision
 from finetune.objectives.base import Objective, Score, load_objective
 from finetune.objectives.distill import Distillation
+from finetune.objectives.grpo import Grpo
 from finetune.objectives.preference import Preference
 from finetune.objectives.scoring import SequenceScorer
 from finetune.parallel.layout import Layout
@@ -48,7 +51,7 @@ from finetune.tracking.folder import RunFolder
 from finetune.tracking.records import History
 from finetune.tracking.views import log_plan, log_sizes
 from finetune.training.loop import Loop, Selection
-from finetune.training.reference import ReferenceScores
+from finetune.training.reference import ReferenceScores, StartingWeights, load_reference, of_rollouts
 from finetune.training.run import Run
 from finetune.training.step import build_step
 from finetune.training.teacher import LoadedTeacher
@@ -105,6 +108,9 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     if isinstance(objective, Distillation) and plan.other_model:
         samples = plan.splits.train
         objective.teacher = LoadedTeacher(*plan.other_model, encoder.tokenizer, samples, precision.compute, world)
+    generator = Generator(built.model, encoder.tokenizer, precision, world)
+    if isinstance(objective, Grpo):  # as well before a checkpoint replaces the starting weights
+        _connect_rollouts(objective, plan, generator, forward, execution)
     step = build_step(
         objective, forward, built.layout, precision, settings, cadence.steps_per_epoch, cadence.total_steps, world
     )
@@ -122,11 +128,14 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
         selection = Selection(settings.early_stopping_patience, keeps_best=False)
         trains = history.steps_done < cadence.total_steps and not selection.ends_run(history)
         description = continued(description, checkpoint, settings, trains)
-    generator, evaluator = Generator(built.model, encoder.tokenizer, precision, world.device), None
+    evaluator: Evaluator | None = None
     if held_out is not None:
         answering = HeldOutAnswers(held_out.dataset, held_out.media, generator, settings)
         steps = evaluated_steps(held_out, settings)
-        evaluator = Evaluator(objective, forward, built.layout.runner, answering, held_out, steps, world)
+        loss: HeldOutLoss = ObjectiveLoss(objective, forward, built.layout.runner, held_out, steps, world).loss
+        if isinstance(objective, Grpo):
+            loss = partial(reward_as_loss, objective.rollouts, held_out, steps)
+        evaluator = Evaluator(loss, answering)
     writer = CheckpointWriter(folder.path, state, description, settings.keep_checkpoints, world)
     read_steps = 1 if world.device.type == "cpu" else settings.logging_steps  # a CPU has finished anyway
     return Run(
@@ -193,17 +202,23 @@ def _score_reference(
     objective.reference = scores.log_probs
 
 
-def _other_reference(plan: Plan, execution: Execution) -> Score:
+def _other_reference(plan: Plan, execution: Execution) -> SequenceScorer:
     assert plan.other_model
-    (settings, config), precision, world = plan.other_model, plan.precision, plan.world
-    execution = replace(execution, checkpointed_part=0.0, offloads_embeddings=False)
-    own_world = world if settings.shards_model else World(0, 1, world.device)  # a copy that never trains needs no DDP
-    built = build_model(
-        settings, config, choose_method(settings, config), plan.encoder.tokenizer, precision, own_world, execution
-    )
-    samples, length = plan.splits.train, settings.context_length
-    forward = choose_forward(built.model, built.model, precision, samples, length, execution, world, None)
-    return SequenceScorer(forward, built.layout.runner, world)
+    tokenizer, samples = plan.encoder.tokenizer, plan.splits.train
+    return load_reference(*plan.other_model, tokenizer, samples, plan.precision, execution, plan.world)
+
+
+def _connect_rollouts(
+    objective: Grpo, plan: Plan, generator: Generator, forward: Forward, execution: Execution
+) -> None:
+    assert plan.rewards
+    settings = plan.settings
+    generator = replace(generator, room=Room(execution.cached_tokens, execution.cached_tokens))
+    objective.rollouts = Rollouts(generator, plan.rewards, settings.max_new_tokens, plan.cadence.total_steps)
+    if plan.other_model:
+        objective.reference = of_rollouts(objective, _other_reference(plan, execution).forward, plan.world, None)
+    elif settings.has_reference:
+        objective.reference = of_rollouts(objective, forward, plan.world, StartingWeights(forward.model))
 
 
 def _describe_other_model(plan: Plan, base: BaseRecord) -> dict[str, Any]:
@@ -212,7 +227,7 @@ def _describe_other_model(plan: Plan, base: BaseRecord) -> dict[str, Any]:
     if plan.other_model:
         other = plan.other_model[0]
         return {role: weights_identity(other, BaseRecord.of(other, plan.encoder.tokenizer))}
-    return {role: weights_identity(plan.settings, base)} if plan.settings.compares_reference else {}
+    return {role: weights_identity(plan.settings, base)} if plan.settings.has_reference else {}
 
 
 def _scored_samples(plan: Plan) -> Samples | None:
@@ -252,6 +267,8 @@ def _described(plan: Plan, base: BaseRecord, scored: Samples | None) -> dict[str
         rows = plan.evaluation.rows_per_epoch
         limit = plan.settings.max_eval_step * plan.evaluation.batching.rows_per_step
         evaluated = {"fingerprint": splits.evaluation.fingerprint(), "rows": min(rows, limit or rows)}
+        if plan.rewards:
+            evaluated["rewards"] = [[each.name for each in plan.rewards.functions], list(plan.settings.reward_weights)]
         evaluated |= {"drawn": scored.fingerprint()} if scored else {}
     return {
         "settings": plan.settings.model_dump(mode="json"),

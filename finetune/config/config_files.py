@@ -19,8 +19,8 @@ def bundled_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted((_ROOT / "configs").glob("*.yaml"))}
 
 
-def holds_template_arguments(name: object) -> bool:
-    return str(name).replace("-", "_").endswith("chat_template_kwargs")
+def holds_json(name: object) -> bool:
+    return str(name).replace("-", "_").endswith(("chat_template_kwargs", "reward_schema"))
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -34,8 +34,8 @@ class _TextLoader(yaml.BaseLoader):
             seen.add(str(key.value))
         mapping = super().construct_mapping(node, deep)
         for key, value in node.value:
-            # No schema says what type a template's argument has, so there YAML's guess has to do.
-            if holds_template_arguments(key.value) and isinstance(value, yaml.MappingNode):
+            # No schema says what types such an object holds, so there YAML's guess has to do.
+            if holds_json(key.value) and isinstance(value, yaml.MappingNode):
                 mapping[key.value] = yaml.safe_load(yaml.serialize(value, Dumper=yaml.BaseDumper))
         return mapping
 

@@ -2,15 +2,13 @@
 
 import codecs
 import datetime
-import json
-from collections.abc import Iterable, Mapping, Sized
-from contextlib import suppress
+from collections.abc import Iterable, Sized
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from finetune.config.dataset_names import listed, name_of
-from finetune.config.section import Bytes, Names, Section, Text, split_commas
+from finetune.config.section import Bytes, JsonObject, Names, Section, Text, as_numbers
 
 
 def _check_sources(value: Any) -> Any:
@@ -25,24 +23,11 @@ def _names(value: Any) -> str:
     return ",".join(map(name_of, listed(value)))
 
 
-def _as_weights(value: Any) -> Any:
-    return [value] if isinstance(value, int | float) else split_commas(value)
-
-
 def _as_date(value: Any) -> str:
     try:
         return datetime.date.fromisoformat(str(value)).isoformat()
     except ValueError:
         raise ValueError("it should be a date, as in 2025-01-31") from None
-
-
-def _as_json_object(value: Any) -> str:
-    """Kept as text, so that it is stored, compared and printed as a flag like any other."""
-    with suppress(ValueError, TypeError, RecursionError):
-        if isinstance(given := json.loads(value) if isinstance(value, str) else value, Mapping):
-            in_order = dict(sorted(given.items()))
-            return json.dumps(in_order, ensure_ascii=False, allow_nan=False, default=datetime.date.isoformat)
-    raise ValueError("""it should be a JSON object, as in '{"enable_thinking": false}'""")
 
 
 def _as_codec(name: str) -> str:
@@ -54,7 +39,7 @@ def _as_codec(name: str) -> str:
 
 
 Sources = Annotated[object, AfterValidator(_check_sources), PlainSerializer(_names)]
-Weights = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_as_weights)]
+Weights = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(as_numbers)]
 RowStyle = Literal["padding", "whole", "concat"]
 
 
@@ -179,7 +164,7 @@ class FormatSettings(Section):
     chat_template: Text | None = Field(
         None, description="plain, chatml, a Jinja file or its text, or a model that has one. Implies --as_chat"
     )
-    chat_template_kwargs: Annotated[str, BeforeValidator(_as_json_object)] | None = Field(
+    chat_template_kwargs: JsonObject | None = Field(
         None, description='Arguments for the chat template, as in {"enable_thinking": false}. Implies --as_chat'
     )
     template_date: Annotated[str, BeforeValidator(_as_date)] | None = Field(

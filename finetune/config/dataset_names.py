@@ -82,7 +82,7 @@ def hub_reference(name: str) -> HubReference | None:
     return HubReference(match[1], match[2] or None, match[3])
 
 
-def split_function(reference: str) -> tuple[str, str]:
+def split_function(reference: str, usual: str = "get_custom_dataset") -> tuple[str, str]:
     """The file and the function in `path.py[:function]`."""
     file, colon, function = reference.rpartition(":")
-    return (file, function) if colon and function.isidentifier() else (reference, "get_custom_dataset")
+    return (file, function) if colon and function.isidentifier() else (reference, usual)

@@ -61,7 +61,7 @@ VERBS = {
         "Answer a prompt, each row of a file, or a chat in the terminal",
         "--checkpoint DIR [--prompt TEXT | --dataset FILE]",
         GenerateSettings,
-        "max_new_tokens quantization device",
+        "max_new_tokens temperature top_p top_k repetition_penalty seed quantization device",
     ),
     "export": Verb(
         "Write a run's model as safetensors, an adapter or GGUF", "--checkpoint DIR --output_dir DIR", ExportSettings

@@ -106,7 +106,7 @@ def as_typed(value: Any) -> str:
 
 def resume_command(settings: Settings, output_dir: str) -> str:
     """A command that continues the run. What a config or a launcher said is spelled out, so it needs neither."""
-    if not all(isinstance(source, str) for source in (*settings.sources, *settings.eval_sources)):
+    if settings.python_objects:
         return f"repeat the call with output_dir={output_dir!r}, resume_from_checkpoint='auto'"
     spent = {"deepspeed", "overwrite_output_dir", "dist_checkpoint_root_folder", "dist_checkpoint_folder"}
     given = settings.model_dump(exclude_unset=True, exclude=spent)

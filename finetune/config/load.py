@@ -11,7 +11,8 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from finetune.config.config_files import holds_template_arguments, read_config
+from finetune.config.answer_settings import RewardSettings, SamplingSettings
+from finetune.config.config_files import holds_json, read_config
 from finetune.config.data_settings import RECIPE_GROUPS
 from finetune.config.dataset_names import (
     RECIPES,
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 
 _RECIPE_FILES = {"alpaca_dataset": "data_path", "grammar_dataset": "train_split", "custom_dataset": "file"}
+_OF_REWARDS = {"reward_pattern": "regex", "reward_schema": "json", "reward_length": "length"}
 _OF_DISTILLATION = ("teacher_model", "teacher_quantization", "distill_temperature", "distill_weight")
 
 
@@ -65,7 +67,7 @@ def validated(schema: type[S], values: Mapping[str, Any], context: Any = None) -
         raise InputError("\n".join(_explain(details, schema) for details in error.errors())) from None
 
 
-def notices(settings: Settings) -> Iterator[str]:
+def notices(settings: Settings, trains: bool = True) -> Iterator[str]:
     """A line for each setting that was given and has no effect."""
     for name, field in AutomaticSettings.model_fields.items():
         if name in settings.model_fields_set:
@@ -73,10 +75,14 @@ def notices(settings: Settings) -> Iterator[str]:
     named = {name_of(source) for source in (*settings.sources, *settings.eval_sources)}
     needs = {
         **settings.model_needs(),
-        **dict.fromkeys(("beta", "rejected_column"), (settings.reads_preferences, "a preference --objective")),
+        "beta": (settings.reads_preferences or settings.reads_prompts, "a preference --objective, or grpo"),
+        "rejected_column": (settings.reads_preferences, "a preference --objective"),
+        **dict.fromkeys(RewardSettings.model_fields, (settings.reads_prompts, "--objective grpo")),
+        **dict.fromkeys(SamplingSettings.model_fields if trains else (), (settings.reads_prompts, "--objective grpo")),
+        **{flag: (name in (settings.reward or ()), f"--reward {name}") for flag, name in _OF_REWARDS.items()},
         "margin": (settings.objective == "simpo", "--objective simpo"),
         "label_column": (settings.objective == "kto", "--objective kto"),
-        "reference_model": (settings.compares_reference, "--objective dpo, ipo or kto"),
+        "reference_model": (settings.has_reference, "--objective dpo, ipo or kto, or grpo with --beta"),
         **dict.fromkeys(_OF_DISTILLATION, (settings.objective == "distill", "--objective distill")),
         "gradient_clipping_threshold": (settings.gradient_clipping, "--gradient_clipping"),
         "gamma": (settings.lr_scheduler == "step", "--lr_scheduler step"),
@@ -99,6 +105,16 @@ def notices(settings: Settings) -> Iterator[str]:
     lora = settings.lora_config
     if settings.compares_reference and "lora_dropout" in lora.model_fields_set and lora.lora_dropout:
         yield "--lora_config.lora_dropout has no effect: nothing is dropped where a reference is compared."
+    if settings.reads_prompts and "lora_dropout" in lora.model_fields_set and lora.lora_dropout:
+        yield "--lora_config.lora_dropout has no effect: grpo scores rollouts with the very model that sampled them."
+    if (
+        settings.reads_prompts
+        and "batching_strategy" in settings.model_fields_set
+        and settings.batching_strategy == "packing"
+    ):
+        yield "--batching_strategy packing has no effect: for grpo, a row of a batch is one prompt."
+    if settings.temperature == 0 and (settings.top_k or settings.top_p < 1):
+        yield f"--{'top_k' if settings.top_k else 'top_p'} has no effect with --temperature 0."
     if settings.output_dir and settings.dist_checkpoint_root_folder:
         yield "--dist_checkpoint_root_folder has no effect beside --output_dir, which holds the checkpoints too."
     for name in sorted(settings.alpaca_dataset.model_fields_set - {"data_path"}):
@@ -129,7 +145,7 @@ def _announced(origin: str, translated: Mapping[str, Any], stronger: Mapping[str
 
 def _by_full_name(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        is_one_value = name in ("dataset", "eval_dataset") or holds_template_arguments(name)
+        is_one_value = name in ("dataset", "eval_dataset") or holds_json(name)
         if isinstance(value, Mapping) and not is_one_value:
             yield from _by_full_name(value, f"{prefix}{name}.")
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from enum import Flag, auto
 
+from finetune.config.answer_settings import RewardSettings, SamplingSettings
 from finetune.config.data_settings import RECIPE_GROUPS, DataSettings, FormatSettings
 from finetune.config.flags import FIELDS
 from finetune.config.model_settings import MODEL_GROUPS, ModelSettings
@@ -38,11 +39,13 @@ _ROWS = {"seed", "context_length", "batching_strategy", "packing_style"}
 _DTYPES = {"mixed_precision", "use_fp16", "model_dtype", "fsdp_config.pure_bf16"}
 _OF_ROWS_LOSS = {"objective", "beta", "margin", "reference_model"}
 _OTHER_MODELS = {"reference_model", "teacher_model"}
+_REWARDS = {*RewardSettings.model_fields} - {"num_generations"}
 _CACHE = {"cache_dir", "cache_size"}
 _QUANTIZATION = {"quantization", "quantization_config.quant_type", "quantization_config.use_double_quant"}
 
 _FLAGS = {
     # A stored run never chooses code to run, so `trust_remote_code` and `custom_dataset.file` have no role.
+    # Of its rewards, only the built-in ones are taken.
     Role.MODEL: {*ModelSettings.model_fields, *_of_groups(*MODEL_GROUPS), "fsdp_config.dcp_path"}
     - {"trust_remote_code"},
     Role.SOURCE: {*DataSettings.model_fields, *_of_groups(*RECIPE_GROUPS)} - {*_CACHE, "custom_dataset.file"},
@@ -54,13 +57,22 @@ _FLAGS = {
         *_ROWS,
         *_DTYPES,
         *_OF_ROWS_LOSS,
+        *_REWARDS,
         "max_new_tokens",
         "generation_samples",
     }
     - {"chat_template", "chat_template_kwargs"},
     Role.FIXED: {*_ROWS, *_METHOD, *_QUANTIZATION, "objective", "drop_last", "from_peft_checkpoint"}
     - {"lora_config.lora_dropout"},
-    Role.UPDATE: {*OptimisationSettings.model_fields, *_DTYPES, "lora_config.lora_dropout"},
+    Role.UPDATE: {
+        *(
+            name
+            for section in (OptimisationSettings, RewardSettings, SamplingSettings)
+            for name in section.model_fields
+        ),
+        *_DTYPES,
+        "lora_config.lora_dropout",
+    },
     Role.PATH: {
         *("model_name", "tokenizer_name", "from_peft_checkpoint", "fsdp_config.dcp_path", "dataset", "eval_dataset"),
         *_OTHER_MODELS,
@@ -80,7 +92,8 @@ _LOADING = {
     *DistributedSettings.model_fields,
     *_of_groups("fsdp_config") - {"fsdp_config.fsdp_activation_checkpointing"},
     *_DTYPES,
-    *("trust_remote_code", "device", "offload_embeddings", "max_new_tokens"),
+    *("trust_remote_code", "device", "offload_embeddings", "max_new_tokens", "seed"),
+    *SamplingSettings.model_fields,
 }
 _SCORING = {
     *flags_with(Role.SOURCE | Role.SCORING) - {"dataset_weights"},
@@ -95,8 +108,9 @@ _NOT_PLANNED = {
     *TrackingSettings.model_fields,
     *_of_groups("wandb_config"),
     *("lr", "weight_decay", "lr_scheduler", "gamma", "gradient_clipping", "gradient_clipping_threshold"),
-    *("beta", "margin", "distill_temperature", "distill_weight"),
-    *("eval_steps", "early_stopping_patience", "final_model", "generation_samples", "max_new_tokens"),
+    *("margin", "distill_temperature", "distill_weight"),
+    *("eval_steps", "early_stopping_patience", "final_model", "generation_samples"),
+    *SamplingSettings.model_fields,
 }
 
 

@@ -1,11 +1,19 @@
 """The one schema behind flags, YAML files, Python keywords, `--help` and the reference page."""
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from finetune.config.data_settings import RECIPE_GROUPS, BatchingSettings, DataSettings, FormatSettings, RecipeSettings
+from finetune.config.answer_settings import RewardSettings, SamplingSettings
+from finetune.config.data_settings import (
+    RECIPE_GROUPS,
+    BatchingSettings,
+    DataSettings,
+    FormatSettings,
+    RecipeSettings,
+    RowStyle,
+)
 from finetune.config.model_settings import MODEL_GROUPS, ModelGroups, ModelSettings
 from finetune.config.section import Section
 from finetune.config.training_settings import (
@@ -27,6 +35,8 @@ SECTIONS: tuple[type[Section], ...] = (
     FormatSettings,
     BatchingSettings,
     OptimisationSettings,
+    RewardSettings,
+    SamplingSettings,
     EvaluationSettings,
     OutputSettings,
     CheckpointSettings,
@@ -87,6 +97,16 @@ class SampleSettings(
     """Which rows become which samples. The seed and `run_validation` decide what is held out."""
 
     @property
+    def row_style(self) -> RowStyle:
+        """A rollout's length is not known in advance, so prompts are never packed."""
+        return "padding" if self.reads_prompts else super().row_style
+
+    @property
+    def longest_row(self) -> int:
+        """In tokens. A prompt leaves room for its completion."""
+        return self.context_length - (self.max_new_tokens if self.reads_prompts else 0)
+
+    @property
     def answered_samples(self) -> int:
         """The loss of another objective says little of the answers, so some are shown unasked."""
         is_open = self.objective != "sft" and "generation_samples" not in self.model_fields_set
@@ -98,6 +118,8 @@ class Settings(
     TrackingSettings,
     CheckpointSettings,
     OutputSettings,
+    RewardSettings,
+    SamplingSettings,
     SampleSettings,
     ComputeSettings,
     LoadingSettings,
@@ -105,6 +127,12 @@ class Settings(
     """Everything that a run is told."""
 
     wandb_config: WandbSettings = Field(default_factory=WandbSettings)
+
+    @property
+    def python_objects(self) -> dict[str, Any]:
+        """The settings that hold rows or functions, of which a dump has only the names."""
+        held = {"dataset": self.sources, "eval_dataset": self.eval_sources, "reward": self.reward or ()}
+        return {name: getattr(self, name) for name in held if not all(isinstance(each, str) for each in held[name])}
 
     @model_validator(mode="after")
     def _refuse_contradictions(self, info: ValidationInfo) -> Self:
@@ -122,7 +150,7 @@ class Settings(
             raise ValueError(
                 "AdamW underflows on fp16 weights. Use --mixed_precision fp16, which keeps them in fp32, or --use_peft."
             )
-        for contradiction in self._model_contradictions(trains):
+        for contradiction in (*self._model_contradictions(trains), *self._objective_contradictions(trains)):
             raise ValueError(contradiction)
         if self.offload_activations == "true" and self.activation_checkpointing == "false":
             raise ValueError(
@@ -144,15 +172,6 @@ class Settings(
             raise ValueError(f"{flag} goes by the evaluation loss. Leave it out, or turn --run_validation on.")
         if self.long_rows != "shorten" and self.row_style == "concat":
             raise ValueError("--packing_style concat has no rows that are too long. Leave out --long_rows.")
-        if self.reads_preferences and self.row_style == "concat":
-            raise ValueError(
-                f"--objective {self.objective} scores whole answers, which --packing_style concat would cut. "
-                "Leave that out."
-            )
-        if self.reads_preferences and self.text_column:
-            raise ValueError(f"--objective {self.objective} needs answers, and --text_column has none. Leave that out.")
-        if trains and self.objective == "distill" and not self.teacher_model:
-            raise ValueError("--objective distill learns from another model. Give that as --teacher_model.")
         if self.resume_from_checkpoint == "auto" and not self.run_folder:
             raise ValueError("--resume_from_checkpoint auto looks in --output_dir. Give that too.")
         if self.fsdp_config.dcp_path and not self.enable_fsdp:
@@ -187,3 +206,28 @@ class Settings(
                 yield f"--{flag} chooses among the model's own weights, which --use_peft freezes. Give one of them."
         if self.freeze_LLM_only and self.add_tokens:
             yield "--freeze_LLM_only freezes the rows of --add_tokens. Use --use_peft in its place."
+
+    def _objective_contradictions(self, trains: bool) -> Iterator[str]:
+        objective = f"--objective {self.objective}"
+        if self.reads_preferences and self.row_style == "concat":
+            yield f"{objective} scores whole answers, which --packing_style concat would cut. Leave that out."
+        if self.reads_preferences and self.text_column:
+            yield f"{objective} needs answers, and --text_column has none. Leave that out."
+        if self.reads_preferences and self.beta == 0:
+            yield f"With --beta 0, {objective} would learn nothing. Give a positive one, such as 0.1."
+        if trains and self.objective == "distill" and not self.teacher_model:
+            yield f"{objective} learns from another model. Give that as --teacher_model."
+        if not self.reads_prompts:
+            return
+        if self.text_column:
+            yield f"{objective} needs prompts. Name their column with --prompt_column, in place of --text_column."
+        if trains and self.longest_row < 1:
+            yield f"--max_new_tokens {self.max_new_tokens} leaves no room for a prompt. Raise --context_length."
+        if trains and not self.reward:
+            yield f"{objective} learns from a reward. Give one, as in --reward number or --reward path.py:function."
+        if trains and (self.temperature == 0 or self.top_k == 1):
+            flag = "--top_k 1" if self.top_k == 1 else "--temperature 0"
+            yield f"With {flag}, a prompt's completions are all the same, and {objective} compares them. Leave it out."
+        if trains and self.tensor_parallel * self.pipeline_parallel > 1:
+            flag = "--tensor_parallel" if self.tensor_parallel > 1 else "--pipeline_parallel"
+            yield f"{objective} does not run with {flag}. Leave that out, and shard with --enable_fsdp."

@@ -1,6 +1,10 @@
 """What all settings share: values are converted by their declared type."""
 
+import datetime
+import json
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import (
@@ -21,6 +25,19 @@ def split_commas(value: Any) -> Any:
     return value
 
 
+def as_numbers(value: Any) -> Any:
+    return [value] if isinstance(value, int | float) else split_commas(value)
+
+
+def as_json_object(value: Any) -> str:
+    """Kept as text, so that it is stored, compared and printed as a flag like any other."""
+    with suppress(ValueError, TypeError, RecursionError):
+        if isinstance(given := json.loads(value) if isinstance(value, str) else value, Mapping):
+            in_order = dict(sorted(given.items()))
+            return json.dumps(in_order, ensure_ascii=False, allow_nan=False, default=datetime.date.isoformat)
+    raise ValueError("""it should be a JSON object, as in '{"name": false}'""")
+
+
 def _at_least_a_megabyte(size: ByteSize) -> ByteSize:
     if size < 10**6:
         raise ValueError("it needs a unit, as in 80GB")
@@ -28,6 +45,7 @@ def _at_least_a_megabyte(size: ByteSize) -> ByteSize:
 
 
 Bytes = Annotated[ByteSize, AfterValidator(_at_least_a_megabyte)]
+JsonObject = Annotated[str, BeforeValidator(as_json_object)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(split_commas), Field(min_length=1)]
 

@@ -29,7 +29,7 @@ Strategy = Annotated[Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_
 CheckpointType = Annotated[Literal["SHARDED_STATE_DICT", "FULL_STATE_DICT"], BeforeValidator(_enum_member)]
 MixedPrecision = Annotated[Literal["auto", "bf16", "fp16", "no"], BeforeValidator(_precision_name)]
 # Each is a module of finetune.objectives.
-ObjectiveName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "distill"]
+ObjectiveName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"]
 Optimization = Literal[
     "kept_memory", "small_kernel_cache", "fused_layers", "fused_loss", "flash_attention", "grouped_experts"
 ]
@@ -43,14 +43,17 @@ class OptimisationSettings(Section):
     objective: ObjectiveName = Field(
         "sft",
         description="What is learned. sft: the target tokens. dpo, ipo, simpo, orpo: to prefer chosen to rejected "
-        "answers. kto: answers labelled good or bad. distill: a teacher's predictions",
+        "answers. kto: answers labelled good or bad. distill: a teacher's predictions. grpo: to earn --reward",
     )
     beta: float | None = Field(
-        None, gt=0, description="The preference objectives' scale of rewards. Without it: 0.1, and 2 for simpo"
+        None,
+        ge=0,
+        description="The preference objectives' scale of rewards, or grpo's weight of the divergence from the "
+        "reference. Without it: 0.1, but 2 for simpo and 0 for grpo",
     )
     margin: float = Field(0.5, ge=0, description="The lead that simpo asks of the chosen answer's reward")
     reference_model: Text | None = Field(
-        None, description="For dpo, ipo and kto: the model to compare with, if not the one that the run starts from"
+        None, description="For dpo, ipo, kto and grpo: the model to compare with, if not the one the run starts from"
     )
     teacher_model: Text | None = Field(None, description="For distill: Hub id or folder of the model to learn from")
     teacher_quantization: Literal["4bit", "8bit"] | None = Field(None, description="Hold the teacher in nf4 or int8")
@@ -79,7 +82,9 @@ class OptimisationSettings(Section):
     router_loss_weight: float = Field(
         0.0, ge=0, description="For a mixture of experts: the weight of the loss that evens out the experts' load"
     )
-    seed: int = Field(42, ge=0, lt=2**63, description="Decides data order, hold-out, adapter weights and dropout")
+    seed: int = Field(
+        42, ge=0, lt=2**63, description="Decides data order, hold-out, adapter weights, dropout and sampling"
+    )
 
     @property
     def reads_pairs(self) -> bool:
@@ -91,7 +96,17 @@ class OptimisationSettings(Section):
 
     @property
     def compares_reference(self) -> bool:
+        """On fixed answers, which can be scored before the first step."""
         return self.objective in ("dpo", "ipo", "kto")
+
+    @property
+    def reads_prompts(self) -> bool:
+        """The model writes the answers that it learns from."""
+        return self.objective == "grpo"
+
+    @property
+    def has_reference(self) -> bool:
+        return self.compares_reference or (self.reads_prompts and bool(self.beta))
 
 
 class EvaluationSettings(Section):

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from finetune.data.cache import SourceReport
-from finetune.data.formats.examples import Conversation, Example, Judged
+from finetune.data.formats.examples import Asked, Conversation, Example, Judged
 from finetune.data.formats.feedback import Verdicts
 from finetune.data.formats.messages import HistoryFormat, MessagesFormat, with_pictures
 from finetune.data.formats.pairs import PairFormat
 from finetune.data.formats.preferences import PreferenceFormat, PreferenceRecogniser
+from finetune.data.formats.prompts import PromptsFormat, PromptsRecogniser
 from finetune.data.formats.recognition import Format, Recogniser
 from finetune.data.formats.squad import with_questions_apart
 from finetune.data.images import AT_PATH
@@ -43,6 +44,9 @@ _OTHER_CELL_SIZE = 1000
 _SECONDS_BETWEEN_NEWS = 15
 _COLUMNS_KEPT, _COLUMNS_NAMED = 10_000, 30
 
+AnyRecogniser = Recogniser | PreferenceRecogniser | PromptsRecogniser
+AnyFormat = Format | PreferenceFormat | PromptsFormat
+
 
 class _Pending(NamedTuple):
     place: str
@@ -50,9 +54,7 @@ class _Pending(NamedTuple):
 
 
 class Conversion:
-    def __init__(
-        self, source: Source, recogniser: Recogniser | PreferenceRecogniser, encoder: Encoder, skips_bad_rows: bool
-    ) -> None:
+    def __init__(self, source: Source, recogniser: AnyRecogniser, encoder: Encoder, skips_bad_rows: bool) -> None:
         self._source, self._encoder = source, encoder
         self._recogniser: Any = recogniser  # each kind is handed back only its own formats
         self._skips_bad_rows = skips_bad_rows
@@ -71,6 +73,7 @@ class Conversion:
             source.encoding,
             report.encodings.append,
             source.column_names,
+            spellings=self._recogniser.spellings if isinstance(self._recogniser, PromptsRecogniser) else None,
         )
         last_news, is_empty = time.monotonic(), True
         for chunk in _chunks(pending for table in source.tables(reading) for pending in self._examples(table)):
@@ -87,7 +90,7 @@ class Conversion:
 
     def _examples(self, table: Table) -> Iterator[_Pending]:
         report, prefix = self._report, "" if table.name == self._source.name else f"{table.name}, "
-        found: Format | PreferenceFormat | None = None
+        found: AnyFormat | None = None
         columns: dict[str, None] = {}
         recogniser, verdicts, all_rows = (
             self._recogniser,
@@ -106,7 +109,7 @@ class Conversion:
             elif readable:
                 found = recogniser.recognise(table.name, readable, kept)
                 self._note_format(table.name, found)
-            if found:
+            if found and not isinstance(found, PromptsFormat):
                 others = [column for column in kept if column not in found.columns]
                 # A text's label is a class, if it has one.
                 is_text = not isinstance(found, PairFormat | MessagesFormat | PreferenceFormat)
@@ -118,11 +121,14 @@ class Conversion:
             columns = dict(itertools.islice(columns.items(), _COLUMNS_KEPT))
         if found is None and prefix:
             report.remarks.append(f"{table.name} has no rows to read.")
-        used = self._recogniser.columns_of(found) if found else set()
+        if isinstance(found, PromptsFormat):  # the rewards get all that is not ignored
+            used = columns.keys() - recogniser.ignored
+        else:
+            used = recogniser.columns_of(found) if found else set()
         unused = [printable(column[:40]) for column in columns if column and column not in used]
         report.unused_columns = list(dict.fromkeys(report.unused_columns + unused))[:_COLUMNS_NAMED]
 
-    def _note_format(self, table: str, found: Format | PreferenceFormat) -> None:
+    def _note_format(self, table: str, found: AnyFormat) -> None:
         try:
             prompt_format = self._encoder.prompt_format(found)
         except InputError as error:
@@ -132,7 +138,7 @@ class Conversion:
         if prompt_format not in self._report.formats:
             self._report.formats.append(prompt_format)
 
-    def _example(self, found: Format | PreferenceFormat | None, folder: Path, cells: Mapping[str, Any]) -> Example:
+    def _example(self, found: AnyFormat | None, folder: Path, cells: Mapping[str, Any]) -> Example:
         assert found is not None
         example = found.example(cells)
         if self._encoder.vision and isinstance(example, Conversation):
@@ -154,6 +160,8 @@ class Conversion:
                 self._skip_or_stop(place, outcome)
                 continue
             first = example.sides[0] if isinstance(example, Judged) else example
+            if isinstance(first, Asked):
+                first = first.prompt
             self._note(place, outcome, is_chat=isinstance(first, Conversation))
             unit = next(self._units)
             for sample in outcome.samples:

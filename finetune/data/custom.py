@@ -1,14 +1,10 @@
 """llama-cookbook's hook: a function of the user's that returns the dataset."""
 
-import importlib.machinery
-import importlib.util
 import json
 import random
-import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +17,8 @@ from finetune.data.images import COLLATED, IDENTITY, entry_of
 from finetune.data.reading.rows import Malformed
 from finetune.data.sources import RowsInMemory, each_row
 from finetune.data.tokenizing.vision import Media, at_positions
-from finetune.errors import InputError, first_line
+from finetune.errors import InputError
+from finetune.user_code import explained, run_file
 
 _MODULE_NAME = "finetune_custom_dataset"
 _TEXT_KEYS = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
@@ -35,8 +32,8 @@ class CustomDataset:
         file, self._function = split_function(self._config.file)
         self._path, self._processor, self._sees_images = expanded(file).absolute(), processor, sees_images
         self._splits: dict[str, Any] = {}
-        with self._explained():
-            self._module = self._imported()
+        with explained(self._path):
+            self._module = run_file(self._path, _MODULE_NAME)
             make_collator = getattr(self._module, "get_data_collator", None)
             self._collate = make_collator(processor) if make_collator else None
         if not callable(getattr(self._module, self._function, None)):
@@ -51,7 +48,7 @@ class CustomDataset:
     def media(self, entry: bytes, tokens: list[int]) -> Media:
         """Collates the row again, since its pixels were not kept."""
         name, index = json.loads(entry[IDENTITY.stop :])
-        with self._explained():
+        with explained(self._path):
             batch = self._collated(self._dataset(name)[index], index)
         real = torch.as_tensor(batch["attention_mask"][0]).bool() if "attention_mask" in batch else slice(None)
         if torch.as_tensor(batch["input_ids"][0])[real].tolist() != tokens:
@@ -61,7 +58,7 @@ class CustomDataset:
 
     def _dataset(self, name: str) -> Any:
         if name not in self._splits:
-            with self._explained(), _seeded(0):
+            with explained(self._path), _seeded(0):
                 dataset = getattr(self._module, self._function)(self._config, self._processor, name)
             if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__len__")):
                 raise InputError(f"{self._function} returned {type(dataset).__name__} for {name}. Return a dataset.")
@@ -70,7 +67,7 @@ class CustomDataset:
 
     def _rows(self, name: str) -> Iterator[Any]:
         dataset = self._dataset(name)
-        with self._explained():
+        with explained(self._path):
             if self._collate is None:
                 yield from each_row(dataset)
                 return
@@ -94,31 +91,6 @@ class CustomDataset:
             raise InputError(f"The collator returns {', '.join(keys)}, which a text model cannot use. Leave them out.")
         if not hasattr(dataset, "__len__"):
             raise InputError(f"Images are loaded by their row's index. Make {self._function} return a list or Dataset.")
-
-    def _imported(self) -> ModuleType:
-        loader = importlib.machinery.SourceFileLoader(_MODULE_NAME, str(self._path))
-        spec = importlib.util.spec_from_loader(_MODULE_NAME, loader)
-        assert spec is not None
-        module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
-        # Not through the bytecode cache, which misses an edit made within a second.
-        exec(compile(self._path.read_bytes(), self._path, "exec"), vars(module))
-        return module
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        sys.path.append(str(self._path.parent))  # for the modules beside it
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(self._path)]
-            raise InputError(
-                f"{self._path}{lines[-1] if lines else ''}: {type(error).__name__}: {first_line(error)}"
-            ) from error
-        finally:
-            sys.path.remove(str(self._path.parent))
 
 
 @contextmanager

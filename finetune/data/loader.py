@@ -159,6 +159,11 @@ def _mismatched(samples: Samples, asking: int, answering: int, longest: int) -> 
     return _segment(np.append(prompt, answer)[:-1], np.append(np.full(len(prompt) - 1, NO_LOSS), labels), asking)
 
 
+def completion_segment(sample: int, prompt: list[int], completion: list[int], identity: int) -> Segment:
+    labels = [NO_LOSS] * (len(prompt) - 1) + completion
+    return Segment(torch.tensor(prompt + completion[:-1]), torch.tensor(labels), None, sample, identity)
+
+
 def _segment(tokens: Integers, shifted: Integers, sample: int) -> Segment:
     identity = xxhash.xxh3_64_intdigest(tokens.tobytes() + shifted.tobytes())
     return Segment(torch.from_numpy(tokens), torch.from_numpy(shifted), None, sample, identity)

@@ -84,7 +84,8 @@ class Segment(NamedTuple):
     is_rejected: bool = False
 
 
-# Sequences that are scored together, and so never parted between ranks or micro-batches. One, or a pair's two.
+# Sequences that are scored together, and so never parted between ranks or micro-batches. One, a pair's two,
+# or a prompt's rollouts.
 Group = tuple[Segment, ...]
 
 
@@ -93,6 +94,20 @@ class Share(NamedTuple):
 
     groups: list[Group]
     tokens: int  # with those after a sample's last target, which no segment holds
+    skipped_targets: int = 0  # that the loss is divided by too, and that have no gradient
+    may_part_groups: bool = False  # if one exceeds the budget
+
+    def cut(self, budget: int, wanted: int, least_saving: float) -> list[list[Segment]]:
+        groups = self.groups
+        if self.may_part_groups:
+            groups = [part for group in groups for part in _parts_within(group, budget, least_saving)]
+        return cut_by_budget(groups, budget, wanted, least_saving)
+
+
+def _parts_within(group: Group, budget: int, least_saving: float) -> list[Group]:
+    if least_saving == math.inf:
+        return [(segment,) for segment in group]
+    return [tuple(group[at] for at in run) for run in cut_along_prefixes(_tokens(group), budget, 1)]
 
 
 def target_count(segments: Iterable[Segment]) -> int:

@@ -13,9 +13,10 @@ from finetune.config.data_settings import FormatSettings
 from finetune.config.dataset_names import name_of
 from finetune.config.schema import SampleSettings
 from finetune.data.cache import SourceReport, TokenCache
-from finetune.data.conversion import Conversion
+from finetune.data.conversion import AnyRecogniser, Conversion
 from finetune.data.custom import CustomDataset
 from finetune.data.formats.preferences import PreferenceRecogniser
+from finetune.data.formats.prompts import PromptsRecogniser
 from finetune.data.formats.recognition import Recogniser
 from finetune.data.locating import Located, check_flags_are_used, locate
 from finetune.data.prompt_format import PromptFormat
@@ -110,13 +111,15 @@ def _custom_dataset(
 class _Loader:
     def __init__(self, settings: SampleSettings, encoder: Encoder) -> None:
         self._settings, self._encoder = settings, encoder
-        self._recogniser: Recogniser | PreferenceRecogniser = Recogniser(settings, encoder.vision is not None)
+        self._recogniser: AnyRecogniser = Recogniser(settings, encoder.vision is not None)
         if settings.reads_preferences:
             self._recogniser = PreferenceRecogniser(settings, settings.objective)
+        elif settings.reads_prompts:
+            self._recogniser = PromptsRecogniser(settings)
         self._cache = TokenCache(settings.cache_dir, settings.cache_size)
         flags = {*FormatSettings.model_fields, "skip_bad_rows", "dataset_config", "encoding", "column_names"}
         choices = settings.model_dump_json(include=flags)
-        self._recipe = (choices, str((settings.reads_preferences, settings.reads_pairs)), encoder.identity())
+        self._recipe = (choices, f"{type(self._recogniser).__name__} {settings.reads_pairs}", encoder.identity())
 
     def part(self, source: Source) -> Part:
         conversion = Conversion(source, self._recogniser, self._encoder, self._settings.skip_bad_rows)

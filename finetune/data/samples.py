@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,7 @@ SCHEMA = pa.schema(
         "rival_targets": pa.large_list(pa.int32()),
         "is_rejected": pa.int8(),
         "media": pa.large_list(pa.large_binary()),
+        "columns": pa.large_string(),
         "place": pa.string(),
         "row": pa.int64(),
         "unit": pa.int64(),  # samples that are held out together
@@ -59,6 +61,7 @@ def record_batch(placed: Sequence[Placed]) -> pa.RecordBatch:
         own, last_answer = tokens[start:stop].data, sample.targets[-2]
         seen = b"".join(entry[IDENTITY] for entry in sample.media)
         judged = str((sample.is_rejected, sample.rival)).encode() if sample.is_rejected or sample.rival else b""
+        judged += sample.columns.encode()
         digests.append(xxhash.xxh3_64_intdigest(bytes(own) + str(sample.targets).encode() + seen + judged))
         prompt_digests.append(xxhash.xxh3_64_intdigest(bytes(own[:last_answer] if last_answer > 1 else own) + seen))
     target_counts = np.add.reduceat((targets[1::2] - targets[::2]).astype(np.int64), target_ends[:-1] // 2)
@@ -68,6 +71,7 @@ def record_batch(placed: Sequence[Placed]) -> pa.RecordBatch:
         *(pa.LargeListArray.from_arrays(ends, values) for values, ends in flat),
         [int(sample.is_rejected) for sample in samples],
         [list(sample.media) for sample in samples],
+        [sample.columns for sample in samples],
         [place.encode(errors="backslashreplace").decode() for place in places],
         rows,
         units,
@@ -103,6 +107,11 @@ class Store:
 
     def column(self, name: str) -> NDArray[Any]:
         return np.concatenate([batch.column(name).to_numpy() for batch in self._batches])
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        rows = (row for batch in self._batches for row in batch.column("columns").to_pylist() if row)
+        return list(dict.fromkeys(name for row in rows for name in json.loads(row)))
 
     def cell(self, name: str, index: int) -> Any:
         number = int(np.searchsorted(self._starts, index, side="right")) - 1
@@ -186,6 +195,16 @@ class Samples:
         start, names = int(self.cell("targets", index)[0]), ("reference", "rejected")[self.cell("is_rejected", index) :]
         sides = [tokens.tolist() for tokens, _ in self.sequences(index)]
         return sides[0][:start], {name: tokens[start:] for name, tokens in zip(names, sides, strict=False)}
+
+    def row_columns(self, index: int) -> dict[str, Any]:
+        """Of a prompt's row: `prompt`, and all others."""
+        return dict(json.loads(self.cell("columns", index)))
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """That any prompt's row has beside `prompt`, also among the sources' rows that are not chosen."""
+        names = dict.fromkeys(name for store in self._stores for name in store.column_names)
+        return [name for name in names if name != "prompt"]
 
     def select(self, indices: Integers) -> Self:
         return type(self)(self._stores, self._chosen[indices])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,18 +28,21 @@ from finetune.tracking.records import History
 _SAMPLES_AT_ONCE = 32
 
 
+class HeldOutLoss(Protocol):
+    def __call__(self, between_chunks: Callable[[], None] = ...) -> tuple[float, Figures]:
+        """Also the objective's figures. `between_chunks` may raise, to give the evaluation up."""
+
+
 @dataclass(frozen=True)
-class Evaluator:
+class ObjectiveLoss:
     objective: Objective
     forward: Forward
     runner: Runner
-    answering: HeldOutAnswers
     loader: BatchLoader
     steps: range
     world: World
 
     def loss(self, between_chunks: Callable[[], None] = lambda: None) -> tuple[float, Figures]:
-        """Also the objective's figures. `between_chunks` may raise, to give the evaluation up."""
         forward, objective, world = self.forward, self.objective, self.world
         total, count, sums, tally = 0.0, 0, [], Tally(len(self.steps), "batches evaluated")
         objective.begin(self.loader, self.steps, SequenceScorer(forward, self.runner, world))
@@ -62,6 +65,12 @@ class Evaluator:
             )
         figures = objective.figures(torch.stack(sums).sum(0), world)()
         return loss, {f"eval_{name}": value for name, value in figures.items()}
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    loss: HeldOutLoss
+    answering: HeldOutAnswers
 
     def answers(self) -> list[str]:
         return self.answering.answers()

@@ -29,6 +29,8 @@ class Execution:
     reduces_once: bool = False  # FSDP keeps the gradients whole until a step's last micro-batch
     bucketed: bool = False
     fast_path: bool = True
+    cached_tokens: int = 0  # the most at once, while rollouts are sampled
+    samples_gathered: bool = False  # FSDP keeps the weights whole meanwhile
 
     def longest_kept(self, layer: int, layers: int) -> int | None:
         """The most tokens for which a stage's layer keeps its activations, or None if it always does."""

@@ -42,6 +42,7 @@ class Estimator:
     world: World
     pixel_values: int = 0
     teacher: Shape | None = None
+    reference: Shape | None = None  # one that stays in memory, and is not the trained model as it started
 
     @property
     def takes_fast_path(self) -> bool:
@@ -86,6 +87,9 @@ class Estimator:
             parts["vision"] = _GAPS * shape.tower.activations(self.pixel_values, itemsize, recomputed)
         if self.teacher:
             parts["teacher"] = self._teacher(self.teacher, load)
+        if settings.reads_prompts and settings.has_reference:
+            other = self.reference and self.reference.weights
+            parts["reference"] = (other.dense * stored + other.packed_bytes) * share if other else trained
         if settings.enable_fsdp:
             unreduced = 4 * held.trained if execution.reduces_once and load.passes > 1 else 0
             parts["gathered"] = (self._gathered(layers, ends) + unreduced) / world.tensor_size
@@ -96,6 +100,23 @@ class Estimator:
                 held.trained * 8 * share if settings.optimizer == "adamw_8bit" else optimizer
             )
         return {name: round(size) for name, size in parts.items()}
+
+    def with_sampling(self, parts: Parts, execution: Execution, longest: int) -> Parts:
+        """Sampling and the update take turns, so the cache first gets the room that the update has left."""
+        shape, computed, tokens = self.shape, self.precision.compute.itemsize, execution.cached_tokens
+        of_layers = [2 * layer.heads.key * computed for layer in shape.widths]
+        cache = tokens * (sum(of_layers) + max(of_layers))  # a layer is copied as it grows
+        widest = max(3 * layer.mlp + 2 * layer.experts.chosen * layer.experts.width for layer in shape.widths)
+        prompts = max(tokens // self.settings.num_generations, longest)
+        at_work = prompts * (widest + 4 * shape.hidden + longest) * computed + tokens // longest * shape.vocabulary * 16
+        sampling = {"generation cache": round(_GAPS * (cache + at_work))}
+        if execution.samples_gathered:
+            sampling["gathered for sampling"] = shape.weights.dense * computed + shape.weights.packed_bytes
+        parts, left = parts | sampling, sum(sampling.values())
+        for name in ("activations", "head", "gradients"):
+            shared = min(left, parts[name])
+            parts[name], left = parts[name] - shared, left - shared
+        return parts
 
     def _teacher(self, teacher: Shape, load: Load) -> float:
         """Its weights, its last hidden states for a step's targets, and a chunk of its probabilities."""

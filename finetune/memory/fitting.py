@@ -66,11 +66,13 @@ class Planner:
         workload: Workload,
         tokens: int,
         capacity: int,
-        teacher: Shape | None = None,
+        other: Shape | None = None,
     ) -> "Planner":
+        """`other` is the model that stays in memory beside the trained one: a teacher, or a reference."""
         shape, precision = shape_of(settings, config, adapter), choose_precision(settings, world.device)
+        teacher, reference = (None, other) if settings.reads_prompts else (other, None)
         return cls(
-            Estimator(settings, shape, precision, world, workload.pixel_values, teacher),
+            Estimator(settings, shape, precision, world, workload.pixel_values, teacher, reference),
             config,
             workload,
             tokens,
@@ -88,7 +90,23 @@ class Planner:
                 break
         if fits:
             execution = self._using_the_room(execution if settled else self._reducing_once(execution))
-        return Fit(execution, self.estimator.peak(execution, self._loads(execution)), fits)
+        fit = Fit(execution, self.estimator.peak(execution, self._loads(execution)), fits)
+        return self._with_sampling(fit, settled) if self.workload.rollouts else fit
+
+    def _with_sampling(self, of_update: Fit, settled: Execution | None) -> Fit:
+        """As many sequences at once as fit. Whole weights go first: they spare FSDP a gathering for each token."""
+        estimator, longest = self.estimator, self.workload.longest_rollout
+        counts = [self.workload.rollouts_of_a_rank]
+        while counts[-1] > 1:
+            counts.append(-(-counts[-1] // 2))
+        can_gather = estimator.settings.enable_fsdp and estimator.world.data_size > 1
+        for gathered in [settled.samples_gathered] if settled else [True] * can_gather + [False]:
+            for count in counts:
+                execution = replace(of_update.execution, cached_tokens=count * longest, samples_gathered=gathered)
+                fit = Fit(execution, estimator.with_sampling(of_update.parts, execution, longest), of_update.fits)
+                if fit.peak <= max(_HEADROOM * self.capacity, of_update.peak):
+                    return fit
+        return replace(fit, fits=False)
 
     def remedies(self) -> list[dict[str, Any]]:
         """The least change that fits on these processes; and the fewest processes on which nothing else changes."""

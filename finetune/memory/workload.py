@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from finetune.data.loader import BatchLoader
-from finetune.data.micro_batches import Group, Segment, branches_in, cut_by_budget, target_count
+from finetune.data.loader import BatchLoader, completion_segment
+from finetune.data.micro_batches import Group, Segment, Share, branches_in, target_count
 from finetune.data.samples import Samples
 from finetune.data.schedule import Schedule
 from finetune.forward.tiled_attention import LONGEST_KEPT
@@ -53,6 +53,11 @@ class Load(NamedTuple):
         return cls(tokens, scaled("keys"), targets, scaled("kept_pairs"), longest, passes, scaled("samples"))
 
 
+class RolloutShape(NamedTuple):
+    generations: int
+    new_tokens: int
+
+
 @dataclass(frozen=True)
 class Workload:
     samples: Samples
@@ -60,6 +65,7 @@ class Workload:
     data_ranks: int
     passes_wanted: int
     pixel_values: int = 0  # of the sample with the most
+    rollouts: RolloutShape | None = None
     _cuts: dict[tuple[int, float], list[list[Load]]] = field(default_factory=dict)
 
     @cached_property
@@ -79,7 +85,24 @@ class Workload:
         """The first rank's, which is dealt each step's longest row."""
         loader = BatchLoader(self.samples, self.schedule, 1, 0, 0, self.data_ranks)
         read = {index: loader.share([index]).groups for index in set(self._steps)}
-        return [read[index] for index in self._steps]
+        return [list(map(self._as_computed, read[index])) for index in self._steps]
+
+    def _as_computed(self, group: Group) -> Group:
+        """A prompt gets completions that all differ, and all reach the limit."""
+        if self.rollouts is None:
+            return group
+        [segment], (generations, length) = group, self.rollouts
+        prompt = segment.input_ids.tolist()
+        return tuple(completion_segment(segment.sample, prompt, [place] * length, 0) for place in range(generations))
+
+    @property
+    def longest_rollout(self) -> int:
+        return int(self.samples.lengths.max()) - 1 + self.rollouts.new_tokens if self.rollouts else 0
+
+    @property
+    def rollouts_of_a_rank(self) -> int:
+        rows = min(self.schedule.batching.rows_per_step, len(self.samples))
+        return -(-rows // self.data_ranks) * self.rollouts.generations if self.rollouts else 0
 
     def loads(self, budget: int, least_saving: float) -> list[Load]:
         """The largest in each respect, of all and of the steps with several passes, which also hold gradients."""
@@ -95,6 +118,7 @@ class Workload:
 
     def _cut(self, budget: int, least_saving: float) -> list[list[Load]]:
         if (budget, least_saving) not in self._cuts:
-            cuts = (cut_by_budget(step, budget, self.passes_wanted, least_saving) for step in self._groups)
+            shares = (Share(step, 0, may_part_groups=self.rollouts is not None) for step in self._groups)
+            cuts = (share.cut(budget, self.passes_wanted, least_saving) for share in shares)
             self._cuts[budget, least_saving] = [[Load.of(each, least_saving, len(cut)) for each in cut] for cut in cuts]
         return self._cuts[budget, least_saving]

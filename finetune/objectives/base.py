@@ -2,16 +2,17 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from finetune.config.training_settings import OptimisationSettings
+from finetune.config.schema import Settings
 from finetune.data.loader import BatchLoader
-from finetune.data.micro_batches import Group, MicroBatch, Share, cut_by_budget, target_count
+from finetune.data.micro_batches import Group, MicroBatch, Share, target_count
 from finetune.forward.base import Forward
 from finetune.parallel.layout import Pass
 from finetune.parallel.world import World
@@ -25,10 +26,18 @@ class Objective(ABC):
 
     figure_names: tuple[str, ...] = ()  # that are logged beside the loss
     drops_out = True
+    has_falling_loss = True  # so that a rise means that something is wrong
 
-    def __init__(self, settings: OptimisationSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.noted: dict[int, Tensor] = {}
+        # Of the step that was last shared, and alike on all ranks.
+        self.step_figures: Figures = {}
+        self.completions: Sequence[Mapping[str, Any]] = ()
+
+    def share(self, loader: BatchLoader, index: int) -> Share:
+        """This rank's part of a training step."""
+        return loader.share([index])
 
     def begin(self, loader: BatchLoader, steps: range, score: Score) -> None:  # noqa: B027
         """Before a step or an evaluation, for a loss that depends on all of it."""
@@ -69,7 +78,7 @@ class Objective(ABC):
         return read
 
 
-def load_objective(settings: OptimisationSettings) -> Objective:
+def load_objective(settings: Settings) -> Objective:
     """The module that `--objective` names defines one."""
     module = importlib.import_module(f"finetune.objectives.{settings.objective}")
     [own] = (
@@ -93,9 +102,10 @@ class DividedStep:
 def divide_step(share: Share, objective: Objective, forward: Forward, wanted: int, world: World) -> DividedStep:
     objective.noted.clear()
     objective.prepare(share)
-    sums = share.tokens, sum(map(target_count, share.groups)), sum(map(objective.count, share.groups))
-    batches, totals = cut_alike(share, forward, wanted, world, *sums)
-    return DividedStep(batches, *totals)
+    counts = (sum(map(count, share.groups)) + share.skipped_targets for count in (target_count, objective.count))
+    batches, totals = cut_alike(share, forward, wanted, world, share.tokens, *counts)
+    # A gradient of zero still is one: the optimizer's momentum goes on.
+    return DividedStep(batches or [forward.filler(False, world.device)] * bool(totals[-1]), *totals)
 
 
 def cut_alike(
@@ -105,7 +115,7 @@ def cut_alike(
 
     Text comes first and then images, so that all ranks run the same modules at the same time.
     """
-    cut = cut_by_budget(share.groups, forward.token_budget, wanted, forward.least_saving)
+    cut = share.cut(forward.token_budget, wanted, forward.least_saving)
     own = [forward.micro_batch(segments, world.device) for segments in cut]
     kinds = [[batch for batch in own if bool(batch.media) == has_media] for has_media in (False, True)]
     texts, images, *of_ranks = zip(*world.gather_over_data((*map(len, kinds), *counts)), strict=True)

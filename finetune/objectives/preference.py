@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.config.training_settings import OptimisationSettings
+from finetune.config.schema import Settings
 from finetune.data.loader import BatchLoader
 from finetune.data.micro_batches import Group, MicroBatch, Share, sent
 from finetune.forward.base import Forward
@@ -32,7 +32,7 @@ class Preference(Objective):
     figure_names: tuple[str, ...] = ("reward_accuracy", "reward_margin", "reward_chosen", "reward_rejected")
     usual_beta = 0.1
 
-    def __init__(self, settings: OptimisationSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.beta = settings.beta or self.usual_beta
         self.drops_out = not settings.compares_reference

@@ -1,5 +1,6 @@
-"""Whole sequences' log-probabilities, with the work spread over the ranks as in training."""
+"""Sequences' log-probabilities, with the work spread over the ranks as in training."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -46,3 +47,18 @@ class SequenceScorer:
             self.runner.evaluate(passes)
         own = list(zip(identities, torch.cat(sums).tolist() if sums else [], strict=True))
         return [each for of_rank in self.world.gather_over_data(own) for each in of_rank]
+
+
+@torch.no_grad()
+def by_target(
+    of_batch: Callable[[MicroBatch], Tensor], forward: Forward, world: World, share: Share
+) -> dict[int, Tensor]:
+    """By the identity of each of this rank's sequences, its targets' rows of what `of_batch` gives."""
+    found: dict[int, Tensor] = {}
+    forward.model.eval()
+    with forward.active():
+        for batch in cut_alike(share, forward, 1, world)[0]:
+            rows = of_batch(batch)[: sum(batch.target_counts)]
+            if batch.weight:
+                found.update(zip(batch.identities, rows.split(batch.target_counts), strict=True))
+    return found

@@ -26,7 +26,12 @@ _SHARDS_INTEGERS = torch.__version__ >= "2.13"
 
 
 def shard(
-    model: nn.Module, blocks: list[nn.Module], fsdp: FsdpSettings, compute: torch.dtype, mesh: DeviceMesh
+    model: nn.Module,
+    blocks: list[nn.Module],
+    fsdp: FsdpSettings,
+    compute: torch.dtype,
+    mesh: DeviceMesh,
+    generates_gathered: bool,
 ) -> None:
     """Each block is gathered on its own. The rest, where tied weights lie, is one group at the root."""
     pinned = fsdp.pin_memory and mesh.device_type == "cuda"
@@ -44,7 +49,7 @@ def shard(
     for unit in units:  # these make it a plain sum, and do not recurse
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-    _reshard_after_inference(model, units)
+    _reshard_after_inference(model, units, blocks if generates_gathered and fsdp.reshards else [])
 
 
 @contextmanager
@@ -77,11 +82,13 @@ def _sharded_axis(shards: int, weight: nn.Parameter) -> Shard:
     return Shard(1)
 
 
-def _reshard_after_inference(model: Any, units: list[FSDPModule]) -> None:
+def _reshard_after_inference(model: Any, units: list[FSDPModule], kept_while_generating: list[Any]) -> None:
     """Without a backward pass, gathered copies would stay in place, and `parameters()` would return those."""
 
+    is_generating = False
+
     def reshard(*_: Any) -> None:
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() or is_generating):
             for unit in units:
                 unit.reshard()
 
@@ -91,9 +98,16 @@ def _reshard_after_inference(model: Any, units: list[FSDPModule]) -> None:
 
     @torch.no_grad()
     def generate_and_reshard(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal is_generating
+        is_generating = True
+        for block in kept_while_generating:
+            block.set_reshard_after_forward(False, recurse=False)
         try:
             return generate(*arguments, **keywords)
         finally:
+            for block in kept_while_generating:
+                block.set_reshard_after_forward(True, recurse=False)
+            is_generating = False
             reshard()
 
     model.generate = generate_and_reshard

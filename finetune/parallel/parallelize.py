@@ -29,6 +29,7 @@ def parallelize(
     compute: torch.dtype,
     world: World,
     reduces_once: bool,
+    generates_gathered: bool = False,
 ) -> Layout:
     """`model` is `transformer`, or peft's wrapper around it."""
     mesh = device_mesh(settings, world)
@@ -51,7 +52,7 @@ def parallelize(
         whole = split_matrices(transformer, mesh["tensor"])
         sums.append(partial(sum_over, mesh.get_group("tensor"), world.device, model, _trained(model, whole)))
     if settings.enable_fsdp:
-        shard(model, _blocks(transformer), settings.fsdp_config, compute, mesh)
+        shard(model, _blocks(transformer), settings.fsdp_config, compute, mesh, generates_gathered)
     elif world.data_size > 1:  # torch's DDP takes neither DTensors nor a pipeline's order of passes
         everything = _trained(model, set(model.parameters()))
         sums.append(partial(sum_over, mesh.get_group("replicate"), world.device, model, everything))

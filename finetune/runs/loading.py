@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 
 from finetune.adapters.quantization import quantise_trained
 from finetune.build import BuiltModel, build_model, check_layout, choose_method
+from finetune.config.answer_settings import as_functions
 from finetune.config.dataset_names import exists
 from finetune.config.flags import flat_values
 from finetune.config.load import load_settings, notices, validated
@@ -94,7 +95,7 @@ def reopen(checkpoint: str, flags: Mapping[str, Any], compares: bool = False) ->
     tokenizer, vision = tokenizer_and_vision(settings, _checked_config(settings, world))
     if builds_on_base:
         builds_on_base.check_tokenizer(settings, is_given="tokenizer_name" in flags)
-    for notice in notices(settings):
+    for notice in notices(settings, trains=False):
         if notice.split()[0].removeprefix("--") in set(flags) - set(unused_by("evaluate", flags)):
             log.warning(notice)
     saved = origin.prompt_format if origin else None
@@ -132,6 +133,8 @@ def _stored_settings(origin: StoredRun | None, flags: Mapping[str, Any]) -> dict
     if origin and origin.run:
         as_before = flags_to_read_as_before(origin.run)
         values |= {name: as_before[name] for name in as_before if Role.SOURCE in roles or name != "ignore_columns"}
+    if "reward" in flags and len(as_functions(flags["reward"])) != len(values.get("reward_weights", ())):
+        values.pop("reward_weights", None)
     if flags.keys() & _COLUMN_FLAGS:
         values = {name: value for name, value in values.items() if name not in _COLUMN_FLAGS}
     has_settings = origin and origin.run.get("settings")

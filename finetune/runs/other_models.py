@@ -124,9 +124,7 @@ def _another(settings: Settings, name: str, changes: dict[str, Any]) -> Settings
 
 
 def _given(settings: Settings) -> dict[str, Any]:
-    """Rows that were handed over in Python stay as they are."""
-    rows = {name: getattr(settings, name) for name in settings.model_fields_set & {"dataset", "eval_dataset"}}
-    return flat_values(settings.model_dump(exclude_unset=True, exclude=set(rows))) | rows
+    return flat_values(settings.model_dump(exclude_unset=True)) | settings.python_objects
 
 
 def _settings(values: dict[str, Any], trains: bool = True) -> Settings:

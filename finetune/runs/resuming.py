@@ -162,7 +162,7 @@ def _other_inputs(saved: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[s
     differences += [
         f"the {role}'s weights differ from those then"
         for role in ("reference", "teacher")
-        if saved.get(role) != inputs.get(role)
+        if role in saved and role in inputs and saved[role] != inputs[role]
     ]
     return differences
 

@@ -12,10 +12,12 @@ from finetune.config.schema import Settings
 from finetune.config.training_settings import WandbSettings
 from finetune.errors import first_line
 from finetune.tracking.folder import RunFolder
-from finetune.tracking.records import EvalRecord, History, Record, Tracker, with_perplexity
+from finetune.tracking.records import EvalRecord, History, Record, StepRecord, Tracker, with_perplexity
 from finetune.tracking.run_files import EVENT_FILES
 
 log = logging.getLogger(__name__)
+
+_OF_A_COMPLETION = ("kind", "place", "prompt", "completion", "reward", "truncated")
 
 
 @contextmanager
@@ -56,6 +58,7 @@ class _Wandb:
     def __init__(self, options: WandbSettings, folder: RunFolder, settings: dict[str, Any]) -> None:
         import wandb
 
+        self._table = wandb.Table
         self._run = wandb.init(
             **options.model_dump(exclude_defaults=True),
             id=os.environ.get("WANDB_RUN_ID") or folder.run_id,
@@ -70,7 +73,11 @@ class _Wandb:
         self._run.define_metric("*", step_metric="train/step")
 
     def record(self, record: Record) -> None:
-        self._run.log({"train/step": record.step, **_scalars(record)})
+        logged: dict[str, Any] = {"train/step": record.step, **_scalars(record)}
+        if isinstance(record, StepRecord) and record.completions:
+            rows = [[record.step, *map(each.get, _OF_A_COMPLETION)] for each in record.completions]
+            logged["train/completions"] = self._table(columns=["step", *_OF_A_COMPLETION], data=rows)
+        self._run.log(logged)
 
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)

@@ -21,8 +21,9 @@ from finetune.config.roles import Role, flags_with
 from finetune.config.schema import Settings
 from finetune.errors import InputError, TrainingError
 from finetune.files import remove_abandoned_staging, remove_folder, write_durably
-from finetune.tracking.records import History, Record, as_line
+from finetune.tracking.records import History, Record, StepRecord, as_line
 from finetune.tracking.run_files import (
+    COMPLETIONS,
     EVENT_FILES,
     RESULTS,
     TRACE_FILES,
@@ -30,6 +31,7 @@ from finetune.tracking.run_files import (
     checkpoints_in,
     data_matching,
     is_checkpoint,
+    lines_in,
     matching,
     own_and_foreign,
     recorded_names,
@@ -113,11 +115,15 @@ class RunFolder:
                 elif history.steps_done < description["plan"]["steps"]:
                     self._retire_results()
                 logs = {EVENT_FILES: self._settings.use_tensorboard, TRACE_FILES: self._settings.use_profiler}
+                logs[COMPLETIONS] = self._settings.reads_prompts
                 earlier = recorded_names(stored_run(self.path)) if self.continues else []
                 self._described = {"format_version": FORMAT_VERSION, **ids, **description, "files": earlier}
                 self._set_aside_checkpoints(after=history.steps_done)
                 self._claim(["run.json", "metrics.jsonl", *filter(logs.get, logs)])
                 write_durably(self.path / "metrics.jsonl", "".join(map(_line, history.records)))
+                if logs[COMPLETIONS]:
+                    kept = (line for line in lines_in(self.path / COMPLETIONS) if line["step"] <= history.steps_done)
+                    write_durably(self.path / COMPLETIONS, "".join(json.dumps(line) + "\n" for line in kept))
             self.continues = True
             try:
                 yield attempt
@@ -135,6 +141,9 @@ class RunFolder:
     def record(self, record: Record) -> None:
         with self._writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(_line(record))
+        if isinstance(record, StepRecord) and record.completions:
+            with self._writing(), (self.path / COMPLETIONS).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps({"step": record.step, **each}) + "\n" for each in record.completions)
 
     def record_final_model(self, step: int, saved: bool) -> None:
         """The next attempt's run.json lacks this entry, until that attempt has finished too."""

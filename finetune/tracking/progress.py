@@ -59,7 +59,8 @@ class ProgressDisplay:
         if isinstance(record, EvalRecord):
             loss = record.eval_loss
             others = _rewards(record.figures, "eval_") if record.figures else f"perplexity {perplexity(loss):.2f}"
-            log.info(f"step {record.step}/{self._total_steps}  eval loss {loss:.4f}  {others}".rstrip())
+            first = "" if "eval_reward" in record.figures else f"loss {loss:.4f}  "
+            log.info(f"step {record.step}/{self._total_steps}  eval {first}{others}".rstrip())
             return
         self._recent.append(record)
         status = self._status(record)
@@ -74,14 +75,17 @@ class ProgressDisplay:
         loss = mean_loss(self._recent)
         left = timedelta(seconds=round(fmean(step.seconds for step in self._recent) * (self._total_steps - last.step)))
         load = f"busiest expert {busiest:.1f}x  " if (busiest := last.figures.get("busiest_expert")) else ""
-        return (
-            f"epoch {last.epoch}  loss {'-' if loss is None else f'{loss:.4f}'}  {_rewards(last.figures)}{load}"
-            f"{tokens_per_second(self._recent):,.0f} tokens/s  {left} left"
-        )
+        progress = f"loss {'-' if loss is None else f'{loss:.4f}'}  {_rewards(last.figures)}"
+        if rewarded := [step.figures for step in self._recent if "reward" in step.figures]:
+            progress = _rewards(
+                {name: fmean(each[name] for each in rewarded) for name in ("reward", "completion_length")}
+            )
+        return f"epoch {last.epoch}  {progress}{load}{tokens_per_second(self._recent):,.0f} tokens/s  {left} left"
 
 
 def _rewards(figures: Mapping[str, float], prefix: str = "") -> str:
     shown = {"reward_accuracy": "accuracy {:.0%}  ", "reward_margin": "margin {:.3f}  "}
+    shown |= {"reward": "reward {:.3f}  ", "completion_length": "length {:.1f}  "}
     return "".join(text.format(figures[prefix + key]) for key, text in shown.items() if prefix + key in figures)
 
 

@@ -19,6 +19,7 @@ class StepRecord:
     target_tokens: int
     seconds: float
     figures: Mapping[str, float] = field(default_factory=dict)  # that only some runs have, such as the experts' load
+    completions: Sequence[Mapping[str, Any]] = field(default=(), compare=False)  # lines of completions.jsonl
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ Record = StepRecord | EvalRecord
 def as_line(record: Record) -> dict[str, Any]:
     line = asdict(record)
     figures = line.pop("figures")
+    line.pop("completions", None)
     return {**line, **figures}
 
 

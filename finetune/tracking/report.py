@@ -1,5 +1,6 @@
 """report.html: one run or several on a page that needs no other file, no network and no script."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +20,10 @@ from finetune.files import write_durably
 from finetune.tracking.console import printable
 from finetune.tracking.folder import FORMAT_VERSION
 from finetune.tracking.records import history_digest
-from finetune.tracking.views import SCORES, interval_text, source_lines
+from finetune.tracking.run_files import COMPLETIONS, lines_in
+from finetune.tracking.views import interval_text, shown_scores, source_lines
 
-_ANSWERS_SHOWN = 30
+_ANSWERS_SHOWN, _STEPS_SHOWN = 30, 12
 
 
 FILE_NAME = "report.html"
@@ -47,6 +49,7 @@ class RunRecords:
     final: dict[str, Any]  # eval_metrics.json
     comparison: dict[str, Any]  # the newest result of `finetune evaluate`
     answers: list[dict[str, Any]]
+    completions: dict[int, list[dict[str, Any]]]  # of a few steps
 
 
 def read_run(folder: Path, name: str) -> RunRecords:
@@ -58,12 +61,12 @@ def read_run(folder: Path, name: str) -> RunRecords:
         raise InputError(f"Cannot read {folder / 'run.json'}: {first_line(error)}. Use an intact copy.") from error
     if description.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{folder / 'run.json'} is not in format {FORMAT_VERSION}. Upgrade finetune to read it.")
-    records = list(_lines(folder / "metrics.jsonl"))
+    records = list(lines_in(folder / "metrics.jsonl"))
     found = [(_object(path), path.parent) for path in folder.glob("evaluations/*/evaluation.json")]
     current = [(scores, place) for scores, place in found if scores and _is_current(scores, description, records)]
     comparison, place = max(current, key=lambda each: (each[0].get("time", ""), each[1].name), default=({}, folder))
     source = place if comparison.get("generated") else folder
-    answers = [row for row in _lines(source / "predictions.jsonl") if "after" in row][:_ANSWERS_SHOWN]
+    answers = [row for row in lines_in(source / "predictions.jsonl") if "after" in row][:_ANSWERS_SHOWN]
     return RunRecords(
         name=name,
         description=description,
@@ -72,7 +75,16 @@ def read_run(folder: Path, name: str) -> RunRecords:
         final=_object(folder / "eval_metrics.json"),
         comparison=comparison,
         answers=answers,
+        completions=_of_a_few_steps(lines_in(folder / COMPLETIONS)),
     )
+
+
+def _of_a_few_steps(lines: Iterator[dict[str, Any]]) -> dict[int, list[dict[str, Any]]]:
+    """The last comes first. The others are evenly spaced, back to the first."""
+    by_step = {step: list(own) for step, own in itertools.groupby(lines, lambda line: line.get("step", 0))}
+    steps = sorted(by_step, reverse=True)
+    spaced = (round(at * (len(steps) - 1) / (_STEPS_SHOWN - 1)) for at in range(_STEPS_SHOWN) if steps)
+    return {steps[at]: by_step[steps[at]] for at in spaced}
 
 
 def _is_current(scores: dict[str, Any], run: dict[str, Any], records: list[dict[str, Any]]) -> bool:
@@ -85,12 +97,6 @@ def _is_current(scores: dict[str, Any], run: dict[str, Any], records: list[dict[
     losses = [each["eval_loss"] for each in records if "eval_loss" in each and each["step"] == final]
     is_untouched = "files" not in run and run.get("run_id") in (None, run.get("attempt"))
     return is_untouched or any(math.isclose(loss, scores.get("eval_loss", 0), rel_tol=1e-3) for loss in losses)
-
-
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    """A kill may have cut the last line short."""
-    with suppress(OSError, ValueError), path.open("rb") as file:
-        yield from map(json.loads, file)
 
 
 def _object(path: Path) -> dict[str, Any]:
@@ -179,6 +185,12 @@ _CURVES: dict[str, Callable[[dict[str, Any]], float | None]] = {
 }
 # That only some runs have, in their steps or their evaluations.
 _FIGURES = {
+    "reward": "Reward",
+    "eval_reward": "Held-out reward",
+    "completion_length": "Tokens in a completion",
+    "truncated_share": "Share of completions cut off",
+    "equal_reward_share": "Share of prompts with equal rewards",
+    "kl": "Divergence",
     "reward_accuracy": "Reward accuracy",
     "eval_reward_accuracy": "Held-out reward accuracy",
     "reward_margin": "Reward margin",
@@ -234,14 +246,23 @@ def _charts(runs: list[RunRecords]) -> list[Chart]:
         for title, value in _CURVES.items()
     ]
     evaluated = [[(record["step"], record["eval_loss"]) for record in run.evaluations] for run in runs]
-    found.insert(1, chart("Evaluation loss", evaluated))
-    found[2:2] = [
+    names = dict.fromkeys(name for run in runs for step in run.steps for name in step)
+    own = {name: name.replace("rewards/", "Reward: ").removeprefix("logged/") for name in names if "/" in name}
+    figures = [
         chart(
             title, [[(each["step"], each[key]) for each in run.steps + run.evaluations if key in each] for run in runs]
         )
-        for key, title in _FIGURES.items()
+        for key, title in (dict(list(_FIGURES.items())[:2]) | own | _FIGURES).items()
     ]
+    if all(map(_samples_rollouts, runs)):  # whose loss says nothing of progress
+        found = figures + found[1:]
+    else:
+        found[1:1] = [chart("Evaluation loss", evaluated), *figures]
     return [chart for chart in found if chart]
+
+
+def _samples_rollouts(run: RunRecords) -> bool:
+    return bool(run.description["settings"].get("objective") == "grpo")
 
 
 def _table(columns: Any) -> dict[str, list[str]]:
@@ -256,7 +277,7 @@ def _results(run: RunRecords) -> dict[str, str]:
     rows = {"Model": run.description["settings"]["model_name"], "Steps": f"{len(run.steps):,} of {planned:,}"}
     for earlier in run.description.get("earlier_settings", ()):
         rows[f"Up to step {earlier['until_step']:,}"] = as_flags(earlier["settings"])
-    if run.evaluations:
+    if run.evaluations and not _samples_rollouts(run):
         first, best = run.evaluations[0], min(run.evaluations, key=lambda record: record["eval_loss"])
         last = run.final.get("eval_loss", run.evaluations[-1]["eval_loss"])
         rows["Evaluation loss"] = (f"{first['eval_loss']:.4f} → " if first["step"] == 0 else "") + f"{last:.4f}"
@@ -266,7 +287,7 @@ def _results(run: RunRecords) -> dict[str, str]:
         rows["Given to evaluate"] = f"{{checkpoint}}{step}, and {{samples:,}} samples of {{data}}".format_map(
             run.comparison
         )
-    for key, (label, digits) in SCORES.items():
+    for key, (label, digits) in shown_scores(run.final | run.comparison).items():
         if key in run.comparison.get("difference", ()):
             base, change = run.comparison["base"][key], run.comparison["difference"][key]
             interval = f"95% interval of the change: {interval_text(change, digits)}"

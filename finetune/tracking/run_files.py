@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,6 +15,7 @@ from finetune.config.dataset_names import expanded, glob_matches
 EVENT_FILES = "tensorboard/events.out.tfevents.*"
 TRACE_FOLDER = "profile"
 TRACE_FILES = f"{TRACE_FOLDER}/rank*.pt.trace.json"
+COMPLETIONS = "completions.jsonl"
 RESULTS = ("eval_metrics.json", "predictions.jsonl")
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
@@ -69,6 +70,12 @@ def stored_run(folder: Path) -> dict[str, Any]:
         if {"format_version", "settings", "plan"} <= run.keys():
             return run
     return {}
+
+
+def lines_in(path: Path) -> Iterator[dict[str, Any]]:
+    """A kill may have cut the last line short."""
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        yield from map(json.loads, file)
 
 
 def recorded_names(run: dict[str, Any]) -> list[str]:

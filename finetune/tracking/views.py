@@ -18,6 +18,9 @@ SCORES = {  # the label and the digits
     "eval_perplexity": ("Perplexity", 2),
     "eval_reward_accuracy": ("Reward accuracy", 3),
     "eval_reward_margin": ("Reward margin", 3),
+    "eval_reward": ("Reward", 3),
+    "eval_completion_length": ("Completion tokens", 1),
+    "eval_truncated_share": ("Share cut off", 2),
     "answer_length": ("Answer tokens", 1),
     "rouge1": ("ROUGE-1", 1),
     "rouge2": ("ROUGE-2", 1),
@@ -25,6 +28,7 @@ SCORES = {  # the label and the digits
     "exact_match": ("Exact match", 1),
 }
 _IN_THE_SUMMARY = {"eval_loss": "eval loss", "eval_reward_accuracy": "accuracy", "eval_reward_margin": "margin"}
+_IN_THE_SUMMARY |= {"eval_reward": "reward", "eval_completion_length": "length"}
 _IN_THE_SUMMARY |= {"answer_length": "length", "rougeL": "ROUGE-L"}
 _FEWEST_SAMPLES = 10  # resampling fewer gives an interval that is far too narrow
 
@@ -74,7 +78,9 @@ def plan_text(plan: Plan) -> Text:
         for number, stretches in enumerate(example["samples"], 1):
             which = f", sample {number} of {len(example['samples'])}" if len(example["samples"]) > 1 else ""
             which = f", {example['sides'][number - 1]}" if "sides" in example else which
-            heading = f"--- {printable(example['place'])}{which}: loss on [[this]] ---"
+            what = "the prompt" if "reward_trial" in plan else "loss on [[this]]"
+            heading = f"--- {printable(example['place'])}{which}: {what} ---"
+            stretches = stretches[:1] if "reward_trial" in plan else stretches
             lines += [Text(), Text(heading, "bold"), Text().join(map(_marked, stretches))]
     if "examples" not in plan:
         lines += [Text(), Text("Add --show 3 to see three rows as the model will.")]
@@ -84,11 +90,12 @@ def plan_text(plan: Plan) -> Text:
 def _lines(plan: Plan, places: int) -> Iterator[_Line]:
     for source in plan["sources"]:
         yield from source_lines(source, places)
-    yield from _schedule_lines("Training", plan)
+    are_prompts = "reward_trial" in plan
+    yield from _schedule_lines("Training", plan, are_prompts)
     if "preferences" in plan:
         yield from _preference_lines(plan["preferences"])
     if plan["evaluation"]:
-        yield from _schedule_lines("Evaluation", plan["evaluation"])
+        yield from _schedule_lines("Evaluation", plan["evaluation"], are_prompts)
     elif plan["run_validation"]:
         yield _Line("There is one usable row, so none is held out and nothing is evaluated.", True)
     repetitions = {
@@ -102,6 +109,9 @@ def _lines(plan: Plan, places: int) -> Iterator[_Line]:
         plan["rows_per_step"],
         "pack" if plan["packs"] else "pair" if "pairs" in plan.get("preferences", ()) else "sample",
     )
+    if "reward_trial" in plan:
+        yield from _trial_lines(plan["reward_trial"])
+        size = f"{counted(plan['rows_per_step'], 'prompt')}, with {plan['num_generations']} completions of each"
     yield _Line(
         f"{counted(plan['steps'], 'step')}, {plan['steps_per_epoch']:,} to an epoch. A step takes up to {size}."
     )
@@ -136,9 +146,13 @@ def source_lines(source: Plan, places: int = _PLACES_IN_FULL) -> Iterator[_Line]
         yield _Line(line, source["repeats"] > _MANY_REPEATS)
 
 
-def _schedule_lines(name: str, figures: Plan) -> Iterator[_Line]:
+def _schedule_lines(name: str, figures: Plan, are_prompts: bool) -> Iterator[_Line]:
     line = f"{name} data: {counted(figures['samples'], 'sample')}, {figures['tokens']:,} tokens, "
     line += f"{figures['target_tokens']:,} with loss"
+    if are_prompts:
+        line = (
+            f"{name} data: {counted(figures['samples'], 'prompt')}, {figures['tokens'] - figures['samples']:,} tokens"
+        )
     if figures["packs"]:
         line += f", in {counted(figures['packs'], 'pack')} ({figures['packing_efficiency']:.1%} full)"
     if figures["cuts"]:
@@ -146,6 +160,20 @@ def _schedule_lines(name: str, figures: Plan) -> Iterator[_Line]:
     yield _Line(line + ".")
     if figures["tokens_dropped"]:
         yield _Line(f"--drop_last leaves out {figures['tokens_dropped']:,} of these tokens.", True)
+
+
+def _trial_lines(trial: list[Plan]) -> Iterator[_Line]:
+    for name in trial[0]["rewards"]:
+        of_answers, of_others = ([each for each in trial if each["is_answer"] == kind] for kind in (True, False))
+        own, others = (", ".join(_reward(each["rewards"][name]) for each in some) for some in (of_answers, of_others))
+        line = f"Tried on the first rows, {name} gives {others} to {of_others[0]['completion']!r}"
+        line += f", and {own} to their own answers." if own else "."
+        is_silent = all(each["rewards"][name] is None for each in trial)
+        yield _Line(line + " It applies to none of them." * is_silent, is_silent)
+
+
+def _reward(value: float | None) -> str:
+    return "None" if value is None else f"{value:.3g}"
 
 
 def _preference_lines(found: Plan) -> Iterator[_Line]:
@@ -181,6 +209,9 @@ def _size_lines(plan: Plan) -> Iterator[_Line]:
     offloaded = {"offload_embeddings": "the embedding and the head", "offload_activations": "recomputed layers' inputs"}
     if on_host := [what for key, what in offloaded.items() if execution[key]]:
         yield _Line(f"Host memory holds {', and '.join(on_host)}.")
+    if "generation cache" in memory["parts"]:
+        whole = " FSDP has room to keep the weights gathered meanwhile." * execution["samples_gathered"]
+        yield _Line(f"Sampling holds up to {execution['cached_tokens']:,} tokens in its cache at once.{whole}")
     if execution["reduces_once"]:
         yield _Line("FSDP has room to reduce the gradients once a step.")
     parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory["parts"].items())
@@ -231,6 +262,15 @@ def _marked(stretch: Plan) -> Text:
     return Text(f"[[{printable(text)}]]", "bold green") if stretch["is_target"] else Text(printable(text))
 
 
+def shown_scores(results: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+    """The label and the digits of each that these results have. Beside a reward, the loss is only its negative."""
+    of_functions = {key: (key.partition("/")[2], 3) for key in results if key.startswith("eval_rewards/")}
+    known = {key: form for key, form in SCORES.items() if key in results}
+    if "eval_reward" in known:
+        del known["eval_loss"]
+    return known | (of_functions if len(of_functions) > 1 else {})
+
+
 def interval_text(change: Mapping[str, float], digits: int) -> str:
     if change["samples"] < _FEWEST_SAMPLES:
         return "too few samples for an interval"
@@ -241,14 +281,15 @@ def interval_text(change: Mapping[str, float], digits: int) -> str:
 
 def scores_text(results: Mapping[str, Any]) -> str:
     base = results.get("base")
-    width = max(12, *(len(label) + 1 for key, (label, _) in SCORES.items() if key in results))
+    shown = shown_scores(results)
+    width = max(12, *(len(label) + 1 for label, _ in shown.values()))
     lines = [f"{'':<{width}}{'base':>10}{'tuned':>10}   change (95% interval)"] if base else []
-    for key, (label, digits) in SCORES.items():
-        if key in results:
-            line = f"{label:<{width}}" + "".join(f"{scores[key]:>10.{digits}f}" for scores in (base, results) if scores)
-            if change := results.get("difference", {}).get(key):
-                line += f"   {change['value']:+.{digits}f} ({interval_text(change, digits)})"
-            lines.append(line)
+    for key, (label, digits) in shown.items():
+        values = (f"{scores[key]:.{digits}f}" if key in scores else "-" for scores in (base, results) if scores)
+        line = f"{printable(label):<{width}}" + "".join(f"{value:>10}" for value in values)
+        if change := results.get("difference", {}).get(key):
+            line += f"   {change['value']:+.{digits}f} ({interval_text(change, digits)})"
+        lines.append(line)
     answered = f"{results['generated']:,} answered" if results["generated"] else "--generation_samples N adds ROUGE"
     saved = f" Each is in {printable(results['predictions'])}" if results["predictions"] else ""
     lines.append(f"\n{counted(results['samples'], 'sample')}; {answered}.{saved}")
@@ -269,12 +310,11 @@ def summary_text(results: Mapping[str, Any]) -> str:
     early = " (stopped early)" if results["stopped_early"] else ""
     lines.append(_field("trained", f"{counted(results['steps'], 'step')}{early} at {speed}"))
     if results["final_step"] != results["steps"]:
-        lines.append(_field("final model", f"step {results['final_step']:,}, chosen by its evaluation loss"))
-    for key, label in _IN_THE_SUMMARY.items():
-        if key in results:
-            digits = SCORES[key][1]
+        lines.append(_field("final model", f"step {results['final_step']:,}, chosen by its evaluation"))
+    for key, (label, digits) in shown_scores(results).items():
+        if key in _IN_THE_SUMMARY or key not in SCORES:
             values = [f"{scores[key]:.{digits}f}" for scores in (results["before"], results) if key in scores]
-            lines.append(_field(label, " -> ".join(values)))
+            lines.append(_field(_IN_THE_SUMMARY.get(key, printable(label)), " -> ".join(values)))
     lines.append(f"{'output':<{_LABEL_WIDTH}}{printable(results['output_dir'])}")
     return "\n".join(lines)
 
@@ -283,4 +323,4 @@ def _field(label: str, text: str) -> str:
     lines = [part for line in printable(text).splitlines() for part in textwrap.wrap(line, 100)]
     if len(lines) > 12:
         lines[8:-3] = ["[...]"]
-    return f"{label:<{_LABEL_WIDTH}}" + f"\n{' ' * _LABEL_WIDTH}".join(lines or ["(nothing)"])
+    return f"{label:<{_LABEL_WIDTH - 1}} " + f"\n{' ' * _LABEL_WIDTH}".join(lines or ["(nothing)"])

@@ -11,6 +11,7 @@ from finetune.data.loader import BatchLoader
 from finetune.data.micro_batches import Share
 from finetune.errors import TrainingError
 from finetune.objectives.base import divide_step, passes_of
+from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import local_part
 from finetune.tracking.records import EvalRecord, History, Record
 from finetune.training.step import TrainingStep
@@ -28,7 +29,8 @@ _REMEDY = "Lower --lr or add --gradient_clipping."
 class LossWatch:
     """Warns once of a loss that is twenty times its lowest, and higher than at the start."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, should_fall: bool = True) -> None:
+        self._should_fall = should_fall
         self._recent: deque[float] = deque(maxlen=_STEPS_AVERAGED)
         self._first: dict[str, float] = {}
         self._lowest: dict[str, float] = {}
@@ -60,8 +62,8 @@ class LossWatch:
         self._note(kind, step, loss, lowest, is_high=loss > max(_GROWTH * lowest, first) and lowest > 0)
 
     def _note(self, kind: str, step: int, loss: float, before: float, is_high: bool) -> None:
-        self._is_high[kind] = is_high
-        if is_high and self._warns:
+        self._is_high[kind] = is_high and self._should_fall
+        if self._is_high[kind] and self._warns:
             self._warns = False
             log.warning(f"At step {step} the {kind} has grown twentyfold, from {before:.4g} to {loss:.4g}. {_REMEDY}")
 
@@ -90,10 +92,12 @@ def _trial_loss(step: TrainingStep, loader: BatchLoader, index: int) -> float | 
     """On each rank's shortest group of that step."""
     groups = sorted(loader.share([index]).groups, key=lambda group: sum(len(each.input_ids) for each in group))
     forward, runner = step.forward, step.layout.runner
+    # Without rollouts, the prompts alone show whether the model still computes.
+    objective = step.objective if step.objective.has_falling_loss else Supervised(step.objective.settings)
     forward.model.eval()
     with torch.no_grad(), forward.active():
-        divided = divide_step(Share(groups[:1], 0), step.objective, forward, runner.passes_wanted, step.world)
+        divided = divide_step(Share(groups[:1], 0), objective, forward, runner.passes_wanted, step.world)
         if not divided.count:
             return None
-        total = runner.evaluate(passes_of(divided.micro_batches, step.objective, forward))
+        total = runner.evaluate(passes_of(divided.micro_batches, objective, forward))
     return sum(step.world.gather_over_data(total)) / divided.count

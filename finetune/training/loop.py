@@ -77,7 +77,7 @@ class Loop:
     ) -> bool:
         """Run the steps that `history` does not hold yet. False if it was stopped, after saving a checkpoint."""
 
-        watch = LossWatch(history)
+        watch = LossWatch(history, self.step.objective.has_falling_loss)
 
         def report(record: Record) -> None:
             watch.record(record)

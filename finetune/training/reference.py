@@ -1,22 +1,36 @@
-"""The reference's log-probabilities, scored before the first step so that no second model stays in memory."""
+"""The reference's log-probabilities. Fixed answers are scored before the first step, and rollouts as they come."""
 
 import io
 import logging
 import time
 import zipfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from finetune.build import build_model, choose_method
+from finetune.config.schema import Settings
 from finetune.data.cache import digest
 from finetune.data.loader import BatchLoader
+from finetune.data.micro_batches import Share
+from finetune.data.samples import Samples
 from finetune.errors import TrainingError
 from finetune.files import write_durably
+from finetune.forward.base import Forward
+from finetune.forward.execution import Execution
+from finetune.forward.self_check import choose_forward
+from finetune.model.precision import Precision
 from finetune.objectives.base import Score
+from finetune.objectives.grpo import Grpo
 from finetune.objectives.preference import Preference
+from finetune.objectives.scoring import SequenceScorer, by_target
+from finetune.parallel.layout import local_part
 from finetune.parallel.world import World
 from finetune.tracking.progress import Tally
 
@@ -83,3 +97,55 @@ class ReferenceScores:
             write_durably(self._path, content.getvalue())
         except OSError as error:
             log.warning(f"Cannot keep the reference's scores in {self._path.parent}: {error.strerror}.")
+
+
+def load_reference(
+    settings: Settings,
+    config: PretrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    samples: Samples,
+    precision: Precision,
+    execution: Execution,
+    world: World,
+) -> SequenceScorer:
+    """--reference_model, laid out as the trained model is."""
+    execution = replace(execution, checkpointed_part=0.0, offloads_embeddings=False)
+    own_world = world if settings.shards_model else World(0, 1, world.device)  # a copy that never trains needs no DDP
+    built = build_model(settings, config, choose_method(settings, config), tokenizer, precision, own_world, execution)
+    model, length = built.model, settings.context_length
+    forward = choose_forward(model, model, precision, samples, length, execution, world, None)
+    return SequenceScorer(forward, built.layout.runner, world)
+
+
+class StartingWeights:
+    """A copy of this rank's part of all that trains. For an adapter, that is all the memory which a reference takes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._trained = [each for each in model.parameters() if each.requires_grad]
+        self._others = [local_part(each).clone() for each in self._trained]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for at, weight in enumerate(map(local_part, self._trained)):
+            held = weight.clone()
+            weight.copy_(self._others[at])
+            self._others[at] = held
+
+
+def of_rollouts(
+    objective: Grpo, forward: Forward, world: World, start: StartingWeights | None
+) -> Callable[[Share], dict[int, Tensor]]:
+    """`forward` is that of --reference_model, or that of the trained model with its `start`."""
+
+    def log_probs(share: Share) -> dict[int, Tensor]:
+        with start.in_place() if start else nullcontext():
+            return by_target(partial(objective.log_probs, forward), forward, world, share)
+
+    return log_probs

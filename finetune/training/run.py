@@ -18,8 +18,9 @@ from finetune.data.prompt_format import PromptFormat
 from finetune.data.tokenizing.encoder import Encoder
 from finetune.errors import InputError, Stopped
 from finetune.evaluation.evaluator import Evaluator
-from finetune.evaluation.generation import Generator
 from finetune.export.pretrained import save_final_model
+from finetune.generation.generator import GREEDY, Generator, Request
+from finetune.generation.sampling import Key
 from finetune.model.cpu_memory import memory_retained
 from finetune.model.loading import quiet_transformers
 from finetune.runs.base_model import BaseRecord
@@ -112,7 +113,7 @@ class Run:
     def generate(self, prompt: str | Mapping[str, Any] | Sequence[Any], max_new_tokens: int | None = None) -> str:
         """The model's greedy answer to a text, a row's cells or a list of messages, asked as in training."""
         limit = max_new_tokens or self._settings.max_new_tokens
-        return self._generator.answers([self._encoder.prompt(self._prompt_format, prompt)], limit)[0]
+        return self._generator.answer(Request(self._encoder.prompt(self._prompt_format, prompt), Key(0)), limit, GREEDY)
 
     @contextmanager
     def _tracked(self) -> Iterator[list[Tracker]]:
@@ -197,7 +198,10 @@ class Run:
         self._world.on_main(lambda: self._folder.write_json("eval_metrics.json", after | before))
         if answers:
             self._world.on_main(lambda: self._folder.write_lines("predictions.jsonl", comparison["answers"]))
-        if after["eval_loss"] > comparison["before"].get("eval_loss", after["eval_loss"]):
+        if self._settings.reads_prompts:
+            if after["eval_reward"] <= comparison["before"].get("eval_reward", -math.inf):
+                log.warning("The held-out reward has not risen. completions.jsonl shows what the rewards favour.")
+        elif after["eval_loss"] > comparison["before"].get("eval_loss", after["eval_loss"]):
             log.warning("The evaluation loss is higher than before training. Try a lower --lr or fewer --num_epochs.")
         elif after["eval_loss"] > _HARDLY_LOWER * comparison["before"].get("eval_loss", math.inf):
             more = ", --target_modules all-linear" if self._settings.use_peft else ""

@@ -49,7 +49,7 @@ class TrainingStep:
             self.objective.begin(
                 loader, range(index, index + 1), SequenceScorer(self.forward, self.layout.runner, self.world)
             )
-            divided, loss = self._backward_within_memory(loader.share([index]), index)
+            divided, loss = self._backward_within_memory(self.objective.share(loader, index), index)
             read_figures = None if loss is None else self.update(index + 1, loss, divided.count)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -63,6 +63,7 @@ class TrainingStep:
             optimizer.zero_grad()
         read_load = dict if loss is None else self.balancing.figures()
         read_own = self.objective.figures(self.objective.own_sums(self.world.device), self.world)
+        known, completions = self.objective.step_figures, self.objective.completions
         schedule_before = self.scheduler.state_dict()
         self.advance_schedule()
         seconds, tokens, targets = time.perf_counter() - started, divided.tokens, divided.target_tokens
@@ -84,7 +85,8 @@ class TrainingStep:
                 grad_norm=grad_norm,
                 tokens=tokens,
                 target_tokens=targets,
-                figures=read_own() | read_load(),
+                figures=known | read_own() | read_load(),
+                completions=completions,
                 seconds=seconds + time.perf_counter() - waiting_since,
             )
 

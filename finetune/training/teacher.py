@@ -20,7 +20,7 @@ from finetune.forward.execution import usual_execution
 from finetune.forward.self_check import choose_forward
 from finetune.model.architectures import transformer_of
 from finetune.model.precision import Precision
-from finetune.objectives.base import cut_alike
+from finetune.objectives.scoring import by_target
 from finetune.parallel.world import World
 
 
@@ -55,15 +55,8 @@ class LoadedTeacher:
         if settings.enable_fsdp:
             self._head = partial(functional.linear, weight=_whole(head.weight, device), bias=_whole(head.bias, device))
 
-    @torch.no_grad()
     def states(self, share: Share) -> dict[int, Tensor]:
-        forward, states = self._forward, dict[int, Tensor]()
-        forward.model.eval()
-        with forward.active():
-            for batch in cut_alike(share, forward, 1, self._world)[0]:
-                rows = forward.target_states(batch)[: sum(batch.target_counts)]
-                states.update(zip(batch.identities, rows.split(batch.target_counts), strict=True))
-        return states
+        return by_target(self._forward.target_states, self._forward, self._world, share)
 
     def logits(self, states: Tensor) -> Tensor:
         return self._after_head(self._head(states).float())

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import finetune
 from finetune.cli import run_command
-from finetune.evaluation import generation
 from finetune.evaluation.metrics import Scores, answer_scores, differences
+from finetune.generation import generator
 from finetune.tracking import progress
 from tests.support.oracle import encode_file
 from tests.support.ranks import Job, run_cli
@@ -58,7 +58,7 @@ def test_it_agrees_with_training_and_with_plain_generation(settings, tokenizer, 
 @pytest.mark.parametrize("seconds", [0, 30], ids=["quick", "slow"])
 def test_slow_work_says_how_far_it_is(settings, seconds, monkeypatch, capsys):
     monkeypatch.setattr(progress, "monotonic", itertools.count(0, seconds).__next__)
-    monkeypatch.setattr(generation, "_PROMPTS_AT_ONCE", 2)
+    monkeypatch.setattr(generator, "_USUAL_ROOM", generator.Room(2, 8192))
     rows = write_jsonl("rows.jsonl", [{"prompt": f"Number {number}?", "completion": "Yes"} for number in range(40)])
     finetune.main(**settings | {"dataset": rows, "eval_dataset": rows, "val_batch_size": 2, "max_train_step": 1})
     short = ["--checkpoint", "out", "--max_new_tokens", "1"]

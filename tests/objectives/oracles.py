@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from transformers import AutoTokenizer
 
 import finetune
+from tests.objectives.rollouts import GrpoOracle, with_rollouts
 from tests.support.oracle import Oracle, assert_tensors_match, plain_model, trained
 from tests.support.runs import metrics, record_gradients
 from tests.support.tiny import brief_rows, write_jsonl
@@ -31,6 +32,8 @@ def pair_rows(split, count):
 def with_objective(settings, objective, teacher=None, folder=Path()):
     """With data of its kind."""
     settings = settings | {"objective": objective, "generation_samples": 0}
+    if objective == "grpo":
+        return with_rollouts(settings)
     if objective == "distill":
         return settings | {"teacher_model": teacher, "distill_temperature": 2.0, "distill_weight": 0.7}
     for flag, rows in {"dataset": pair_rows("train", 11), "eval_dataset": pair_rows("validation", 3)}.items():
@@ -45,7 +48,8 @@ def with_objective(settings, objective, teacher=None, folder=Path()):
 
 
 def oracle_for(settings, run):
-    return (DistillationOracle if settings["objective"] == "distill" else PreferenceOracle)(settings, run)
+    kinds = {"distill": DistillationOracle, "grpo": GrpoOracle}
+    return kinds.get(settings["objective"], PreferenceOracle)(settings, run)
 
 
 class DistillationOracle(Oracle):

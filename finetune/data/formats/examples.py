@@ -1,4 +1,4 @@
-"""The five kinds of thing that a row can teach, and its cells as text. `size` is about the memory that one takes."""
+"""The six kinds of thing that a row can teach, and its cells as text. `size` is about the memory that one takes."""
 
 import ast
 import datetime
@@ -133,7 +133,19 @@ class Judged:
         return sum(side.size for side in self.sides)
 
 
-Example = Pair | Conversation | Document | Tokenized | Judged
+@dataclass(frozen=True)
+class Asked:
+    """A prompt that the model will answer itself."""
+
+    prompt: Pair | Conversation
+    columns: str  # for the rewards, as JSON
+
+    @property
+    def size(self) -> int:
+        return self.prompt.size + len(self.columns)
+
+
+Example = Pair | Conversation | Document | Tokenized | Judged | Asked
 
 
 def text_of(cell: Any, name: str) -> str:

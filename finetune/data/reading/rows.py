@@ -1,6 +1,6 @@
 """Rows as they come out of a source, and the limits on their size."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +60,12 @@ class Reading:
     note_encoding: Callable[[str], None] = lambda _: None
     column_names: tuple[str, ...] = ()  # for a table that has no header
     keeps_empty_rows: bool = False  # those that have cells, all of them blank
+    spellings: dict[str, str] | None = None  # is filled with each column's name as the source writes it
+
+    def note_names(self, names: Iterable[Any]) -> None:
+        if self.spellings is not None:
+            for name in names:
+                self.spellings.setdefault(column_key(name), _trimmed(name))
 
 
 def in_source(source: str, place: str) -> str:
@@ -69,7 +75,11 @@ def in_source(source: str, place: str) -> str:
 
 def column_key(header: object) -> str:
     """The name under which a column is looked up: ` Dialogue ` is `dialogue`."""
-    return str(header).strip().strip("\ufeff\u200b").strip().casefold()
+    return _trimmed(header).casefold()
+
+
+def _trimmed(header: object) -> str:
+    return str(header).strip().strip("\ufeff\u200b").strip()
 
 
 def is_message(value: Any) -> bool:
@@ -82,6 +92,7 @@ def is_message(value: Any) -> bool:
 
 def keyed_row(place: str, pairs: Collection[tuple[Any, Any]], reading: Reading) -> Row:
     cells = {column_key(name): cell for name, cell in pairs}
+    reading.note_names(name for name, _ in pairs)
     if len(cells) < len(pairs):
         used = reading.used_columns(cells)
         for name, cell in pairs:

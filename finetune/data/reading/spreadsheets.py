@@ -44,6 +44,7 @@ class Header(NamedTuple):
     rows_above: int  # negative
     width: int
     names: list[str]
+    spelled: tuple[str, ...] = ()
 
     @property
     def number(self) -> int:
@@ -59,7 +60,7 @@ def _find_header(rows: Iterable[Sequence[Any]], reading: Reading) -> Header:
         # One known name below a row as wide is a cell that happens to say "text".
         is_known = len(used) > 1 or (bool(used) and not best.is_known and (widest == 1 or width > widest))
         if width:
-            best = max(best, Header(is_known, width > 1, -index, width, names))
+            best = max(best, Header(is_known, width > 1, -index, width, names, tuple(map(str, cells))))
         widest = max(widest, width)
     return best
 
@@ -68,7 +69,9 @@ def _header_of(rows: Iterable[Sequence[Any]], reading: Reading) -> Header:
     """--column_names stand above the first row, in a table that has no known header of its own."""
     header, names = _find_header(rows, reading), list(map(column_key, reading.column_names))
     return (
-        Header(True, len(names) > 1, 1, len(names), names) if names and header.names and not header.is_known else header
+        Header(True, len(names) > 1, 1, len(names), names, reading.column_names)
+        if names and header.names and not header.is_known
+        else header
     )
 
 
@@ -86,6 +89,7 @@ def _grid_rows(
     name: str, header: Header, body: Iterable[tuple[str, Sequence[Any]]], reading: Reading, overflow_remedy: str
 ) -> Iterator[Row]:
     names = header.names
+    reading.note_names(header.spelled)
     for column in reading.used_columns(names):
         if names.count(column) > 1:
             raise InputError(f"{name}, line {header.number}: two columns are named {column}. Rename one.")

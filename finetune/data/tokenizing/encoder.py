@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from finetune.config.schema import SampleSettings
-from finetune.data.formats.examples import Conversation, Document, Example, Judged, Pair, Tokenized, text_of
+from finetune.data.formats.examples import Asked, Conversation, Document, Example, Judged, Pair, Tokenized, text_of
 from finetune.data.formats.history import history_column
 from finetune.data.formats.messages import IMAGE_COLUMNS, MessageReader, MessagesFormat, with_pictures
 from finetune.data.formats.pairs import PairFormat, TokensFormat, first_of
 from finetune.data.formats.preferences import PreferenceFormat
+from finetune.data.formats.prompts import PromptsFormat
 from finetune.data.formats.recognition import GEMINI_COLUMN, MESSAGES_COLUMNS, SYSTEM_COLUMNS, TOOLS_COLUMNS, Format
 from finetune.data.prompt_format import PromptFormat, as_chat_template
 from finetune.data.reading.rows import Malformed, RowProblem, Unusable, column_key
@@ -50,7 +51,7 @@ class Encoder:
     ) -> None:
         self.tokenizer, self.vision = tokenizer, vision
         self._tokenizing = Tokenizing(tokenizer, settings.parse_special_tokens)
-        self._limit = Limit(None if settings.row_style == "concat" else settings.context_length, settings.long_rows)
+        self._limit = Limit(None if settings.row_style == "concat" else settings.longest_row, settings.long_rows)
         self._plain = PlainEncoder(self._tokenizing, self._limit, vision.token if vision else None)
         template = template_text(settings.chat_template, tokenizer)
         self.template = with_defaults(template, settings.chat_template_kwargs, self._tokenizing)
@@ -83,6 +84,7 @@ class Encoder:
             Document: plain.documents,
             Tokenized: plain.tokenized,
             Judged: self._judged.encode,
+            Asked: lambda some: [attempt(self._prompt_sample, each) for each in some],
         }
         results = {
             kind: iter(encoders[kind]([example for example in examples if type(example) is kind]))
@@ -90,8 +92,26 @@ class Encoder:
         }
         return [next(results[type(example)]) for example in examples]
 
-    def prompt_format(self, found: Format | PreferenceFormat) -> PromptFormat:
-        if isinstance(found, PreferenceFormat):
+    def _prompt_sample(self, asked: Asked) -> Encoded:
+        """An end token stands in the completion's place, so that a prompt is a sample like any other."""
+
+        def tokens_of(prompt: Pair | Conversation) -> list[int]:
+            return self._plain.prompts([prompt])[0] if isinstance(prompt, Pair) else self._chat.prompt(prompt).tokens
+
+        def fitting(characters: int) -> list[int] | None:
+            return own if len(own := tokens_of(asked.prompt.capped(characters))) <= room else None
+
+        tokens = tokens_of(asked.prompt)
+        if is_long := not self._limit.admits([Sample(tokens, [])]):
+            room = self._limit.room_to_shorten()
+            tokens = longest_fitting(fitting, asked.prompt.size, room)
+        if not tokens:
+            raise Unusable("the prompt has no tokens")
+        sample = Sample([*tokens, self._tokenizing.end], [len(tokens), len(tokens) + 1], columns=asked.columns)
+        return Encoded([sample], asked.prompt.notes, PROMPT_SHORTENED if is_long else None)
+
+    def prompt_format(self, found: Format | PreferenceFormat | PromptsFormat) -> PromptFormat:
+        if isinstance(found, PreferenceFormat | PromptsFormat):
             return self.prompt_format(found.supervised).model_copy(update={"name": found.name})
         prompts, stops = found.prompts if isinstance(found, PairFormat) else (), (self._tokenizing.end,)
         # A vision model's tokens come from its processor, and so from its template.

@@ -36,6 +36,7 @@ class Sample(NamedTuple):
     media: tuple[bytes, ...] = ()  # as images.py stores them
     is_rejected: bool = False
     rival: "Sample | None" = None  # of a pair's chosen answer: the rejected one
+    columns: str = ""  # of a prompt's row, as JSON
 
     @property
     def prompt(self) -> list[int]:

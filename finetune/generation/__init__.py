@@ -1,0 +1,1 @@
+"""One sampler, for `generate`, `evaluate` and rollouts."""

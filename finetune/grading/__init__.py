@@ -1,0 +1,1 @@
+"""Judging generated text: the built-in checks, and the user's own functions."""
