@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from finetune.api import main, prepare
+from finetune.api import load, main, prepare
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["full_parameters", "main", "prepare"]
+__all__ = ["full_parameters", "load", "main", "prepare"]
 
 
 def full_parameters(

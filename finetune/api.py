@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.commands.check.cases import chosen_cases
 from finetune.config.dataset_names import exists, hub_reference
-from finetune.config.load import check_paths, load_settings, notices
+from finetune.config.load import by_full_name, check_paths, load_settings, notices
+from finetune.config.model_settings import lora_settings_of
 from finetune.config.roles import unused_by
 from finetune.config.schema import Settings
-from finetune.config.verb_settings import CheckSettings, EvaluateSettings, GenerateSettings, PlanSettings
+from finetune.config.verb_settings import CheckSettings, EvaluateSettings, GenerateSettings, PlanSettings, SweepSettings
 from finetune.errors import InputError
 from finetune.tracking.console import start_logging
 from finetune.tracking.folder import RunFolder
 
 if TYPE_CHECKING:
+    from finetune.commands.load import LoadedRun
     from finetune.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -73,25 +75,73 @@ def _check_early(checkpoint: str, flags: dict[str, Any]) -> None:
 
 def _warn_of_unused(verb: str, flags: dict[str, Any]) -> None:
     if unused := unused_by(verb, flags):
-        hint = " It prints its answers, which > FILE saves." if verb == "generate" and "output_dir" in unused else ""
+        hint = (
+            " It prints its answers, which > FILE or --output FILE saves."
+            if verb == "generate" and "output_dir" in unused
+            else ""
+        )
         log.warning(f"{verb} does not use {', '.join(f'--{name}' for name in unused)}.{hint}")
 
 
 def prepare(**settings: Any) -> "Run":
-    """Build everything that `main` would, and train nothing. Call `train()` on the result."""
+    """Build everything that `main` would, and train nothing. Call `train()` on the result.
+
+    Beside the flags, it takes a loaded `model` and `tokenizer`, which stay as they are; a `peft.LoraConfig` as
+    `peft_config`; and `callbacks`, which get each line of metrics.jsonl as a dict, and end the run by returning True.
+    """
+    model, tokenizer, callbacks = _objects_taken_from(settings)
     checked = _checked(settings)
     folder = RunFolder(checked)
     folder.check()
 
-    from finetune.commands.train import assemble
+    from finetune.commands.train import Handed, assemble
 
-    return assemble(checked, folder)
+    return assemble(checked, folder, Handed(model, tokenizer, callbacks))
+
+
+def load(checkpoint: str | os.PathLike[str], **settings: Any) -> "LoadedRun":
+    """Open a run's folder, a checkpoint or any model, to evaluate it and to ask it. The keywords override the run's."""
+    _check_early(checkpoint := os.fspath(checkpoint), settings)
+    flags = by_full_name(settings)
+    _warn_of_unused("evaluate", flags)
+
+    from finetune.commands.load import LoadedRun
+
+    return LoadedRun(checkpoint, flags)
+
+
+def sweep(options: SweepSettings, **flags: Any) -> dict[str, Any]:
+    from finetune.commands.sweep import sweep
+
+    start_logging()
+    return sweep(options, flags, _checked)
+
+
+def _objects_taken_from(settings: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
+    model = None if isinstance(settings.get("model"), str | os.PathLike) else settings.pop("model", None)
+    if model is not None:
+        if "model_name" in settings:
+            raise InputError("model and model_name both say what to tune. Give one of them.")
+        settings["model_name"] = type(model).__name__  # until it is known which files hold it
+    if isinstance(settings.get("tokenizer"), str | os.PathLike):
+        settings["tokenizer_name"] = settings.pop("tokenizer")
+    for name in ("peft_config", "lora_config"):
+        if (config := settings.pop(name, None)) is not None:
+            is_plain = name == "lora_config" and not hasattr(config, "peft_type")
+            settings |= {name: config} if is_plain else {"use_peft": True, "lora_config": lora_settings_of(config)}
+    given = settings.pop("callbacks", None) or []
+    callbacks = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(map(callable, callbacks)):
+        raise InputError(
+            "A callback is a function that takes a step's or an evaluation's record. Give a list of those."
+        )
+    return model, settings.pop("tokenizer", None), callbacks
 
 
 def _checked(given: dict[str, Any]) -> Settings:
     start_logging()
     settings = load_settings(given)
     check_paths(settings)
-    for notice in notices(settings):
+    for notice in () if settings.auto else notices(settings):
         log.warning(notice)
     return settings

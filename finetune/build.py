@@ -1,6 +1,9 @@
 """From settings to a model that is loaded, adapted and parallelized. What cannot work is refused first."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -29,7 +32,7 @@ from finetune.model.architectures import (
 from finetune.model.cpu_memory import bound_kernel_caches
 from finetune.model.experts import check_balancing, reach_unused_experts
 from finetune.model.loading import fit_to_tokenizer, load_model
-from finetune.model.meta_loading import InModelsForm, empty_model, match_weights, materialise, open_weights
+from finetune.model.meta_loading import InModelsForm, empty_model, match_weights, materialise, on_tensors, open_weights
 from finetune.model.precision import Precision
 from finetune.model.stored_forms import is_mxfp4
 from finetune.parallel.layout import Layout
@@ -78,10 +81,12 @@ def build_model(
     precision: Precision,
     world: World,
     execution: Execution | None = None,
+    loaded: Mapping[str, torch.Tensor] | None = None,
 ) -> BuiltModel:
+    """`loaded` has the values of the model's files, and is never changed."""
     bound_kernel_caches(settings, precision.compute, world.device)
     execution = execution or usual_execution(settings, world.device)
-    build = _filled_in_place if settings.shards_model or settings.quantization or is_mxfp4(config) else _loaded_whole
+    build = partial(_loaded_whole, loaded=loaded) if loads_whole(settings, config) else _filled_in_place
     adapted, layout = build(settings, config, adapter, tokenizer, precision, world, execution)
     transformer = transformer_of(adapted.model)
     take_over_experts(transformer)
@@ -96,6 +101,10 @@ def build_model(
         checkpoint_activations(transformer, execution)
     embeddings_changed = adapted.has_unsaved_rows or adapted.saved_has_frozen
     return BuiltModel(adapted.model, layout, embeddings_changed, adapted.saved_has_frozen)
+
+
+def loads_whole(settings: Settings, config: PretrainedConfig) -> bool:
+    return not (settings.shards_model or settings.quantization or is_mxfp4(config))
 
 
 def _adapted(
@@ -120,12 +129,21 @@ def _loaded_whole(
     precision: Precision,
     world: World,
     execution: Execution,
+    loaded: Mapping[str, torch.Tensor] | None,
 ) -> tuple[_Adapted, Layout | None]:
-    stored_rows = vocabulary_size(config)
-    transformer = load_model(settings, config, precision.weights)
+    stored_rows, dtype = vocabulary_size(config), precision.weights
+    transformer = (
+        on_tensors(settings, copy.deepcopy(config), dtype, loaded) if loaded else load_model(settings, config, dtype)
+    )
     fit_to_tokenizer(transformer, tokenizer)
     adapted = _adapted(transformer, stored_rows, tokenizer, adapter, settings)
-    if not execution.offloads_embeddings:
+    if loaded:
+        for name, tensor in named_tensors(adapted.model).items():
+            if tensor.requires_grad or name in adapted.saved:  # which will be written to
+                tensor.data = tensor.data.clone()
+    if execution.offloads_embeddings:
+        adapted.model.cpu()
+    else:
         adapted.model.to(world.device)
     return adapted, None
 

@@ -21,8 +21,9 @@ from rich.console import Console
 from finetune import api
 from finetune.commands.export import export_run
 from finetune.config.describe import VERBS, Verb, help_text
-from finetune.config.flags import full_name, may_stand_alone
+from finetune.config.flags import full_names, may_stand_alone
 from finetune.config.load import validated
+from finetune.config.other_names import ACCEPTED, RENAMED, SWITCHES, in_our_names
 from finetune.config.section import Section
 from finetune.config.verb_settings import (
     CheckSettings,
@@ -31,10 +32,12 @@ from finetune.config.verb_settings import (
     GenerateSettings,
     PlanSettings,
     ReportSettings,
+    ServeSettings,
+    SweepSettings,
 )
 from finetune.errors import InputError, TrainingError
 from finetune.tracking.console import is_first_process, printable
-from finetune.tracking.views import plan_text, scores_text, summary_text
+from finetune.tracking.views import plan_text, scores_text, summary_text, sweep_text
 
 S = TypeVar("S", bound=Section)
 
@@ -114,25 +117,45 @@ def _parse(arguments: list[str], verb: Verb) -> tuple[list[str], dict[str, str]]
     for name, field in verb.flags.items():
         alone = may_stand_alone(name, field)
         parser.add_argument(f"--{name}", nargs="?" if alone else None, const=" true" if alone else None)
+    for name in ACCEPTED if verb.common_settings else ():
+        alone = name in SWITCHES or (name in RENAMED and may_stand_alone(RENAMED[name], verb.flags[RENAMED[name]]))
+        parser.add_argument(f"--{name}", nargs="?" if alone else None, const=" true" if alone else None)
     try:
-        flags, words = parser.parse_known_args([_normalised(argument, verb) for argument in arguments])
+        flags, words = parser.parse_known_args(_normalised(arguments, verb))
     except argparse.ArgumentError as error:
         raise InputError(f"{error.argument_name} needs a value, as in {error.argument_name} VALUE.") from None
-    return [word[1:] for word in words], {name: value[1:] for name, value in vars(flags).items()}
+    return [word[1:] for word in words], in_our_names({name: value[1:] for name, value in vars(flags).items()})
 
 
-def _normalised(argument: str, verb: Verb) -> str:
-    """A flag under its full name. A value gets a leading space, or argparse would take `-1e-3` for a flag."""
-    if not _FLAG.match(argument):
-        return f" {argument}"
-    typed, equals, value = argument.lstrip("-").partition("=")
-    return f"--{full_name(typed, verb.flags)}" + (f"= {value}" if equals else "")
+def _normalised(arguments: list[str], verb: Verb) -> list[str]:
+    """Flags under their full names. A value gets a leading space, or argparse would take `-1e-3` for a flag."""
+    parts = {at: each.lstrip("-").partition("=") for at, each in enumerate(arguments) if _FLAG.match(each)}
+    names = full_names((typed for typed, _, _ in parts.values()), verb.flags)
+    flags = {
+        at: f"--{name}" + (f"= {value}" if equals else "")
+        for name, (at, (_, equals, value)) in zip(names, parts.items(), strict=True)
+    }
+    return [flags.get(at, f" {each}") for at, each in enumerate(arguments)]
 
 
 def _train(**flags: str) -> None:
     results = api.main(**flags)
     if is_first_process():
-        print(summary_text(results))
+        print(summary_text(results), flush=True)
+        if "upload_error" in results:
+            raise TrainingError(results["upload_error"])
+
+
+def _sweep(**flags: str) -> None:
+    results = api.sweep(_own_options(SweepSettings, flags), **flags)
+    if is_first_process():
+        print(sweep_text(results))
+
+
+def _serve(**flags: str) -> None:
+    from finetune.commands.serve import serve
+
+    serve(validated(ServeSettings, flags))
 
 
 def _plan(**flags: str) -> None:
@@ -185,6 +208,8 @@ def _export(**flags: str) -> None:
 _RUNNERS: dict[str, Callable[..., None]] = {
     "train": _train,
     "plan": _plan,
+    "sweep": _sweep,
+    "serve": _serve,
     "evaluate": _evaluate,
     "generate": _generate,
     "export": _export,

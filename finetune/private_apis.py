@@ -121,9 +121,9 @@ def layer_class_names(transformer: PreTrainedModel) -> Sequence[str]:
     return list(transformer._no_split_modules or ())
 
 
-def optional_file(model: str, name: str) -> str | None:
+def optional_file(model: str, name: str, revision: str | None = None) -> str | None:
     """A file of a folder or a Hub model. Unlike a missing file, a missing model or network is still an error."""
-    return cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    return cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
 def sheet_xml(sheet: Any) -> IO[bytes]:

@@ -4,10 +4,11 @@ import importlib.machinery
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from finetune.errors import InputError, first_line
 
@@ -41,6 +42,11 @@ def explained(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(failure_in(str(path), error)) from error
+
+
+def failure_of(function: Callable[..., Any], error: BaseException) -> str:
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return failure_in(code.co_filename if code else type(function).__name__, error)
 
 
 def failure_in(file: str, error: BaseException) -> str:

@@ -24,7 +24,7 @@ from finetune.config.dataset_names import expanded
 from finetune.config.schema import LoadingSettings
 from finetune.errors import InputError, first_line
 from finetune.model.architectures import architecture_of, families_with, freeze_idle, skeleton
-from finetune.model.loading import loading
+from finetune.model.loading import hub_revision, loading
 from finetune.parallel.layout import local_part
 from finetune.private_apis import optional_file
 from finetune.weights.lazy import LazyTensors, named_tensors, stored_adapter_name
@@ -49,6 +49,7 @@ def choose_adapter(settings: LoadingSettings, config: PretrainedConfig) -> PeftC
             adapter = lora_config_for(model, settings.lora_config)
             log_targets(adapter, model, settings.lora_config)
         _check_layout(adapter, settings)
+        adapter.revision = hub_revision(settings)  # by which peft loads the base
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         try:
             add_adapter(model, adapter)

@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,14 +13,14 @@ from peft.utils.other import TrainableTokensWrapper
 from safetensors import safe_open
 from torch import nn
 from torch.nn import functional
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune.config.schema import LoadingSettings
 from finetune.data.micro_batches import sent
 from finetune.data.prompt_format import PromptFormat, token_ids
 from finetune.errors import InputError
 from finetune.model.architectures import embedding_rows, skeleton, vocabulary_size
-from finetune.model.loading import loading, model_files, model_location
+from finetune.model.loading import loading, model_files, model_location, own_stop_tokens
 
 log = logging.getLogger(__name__)
 
@@ -149,9 +148,7 @@ def untrained_chat_tokens(
     if not used:
         return set()
     text_config = config.get_text_config()
-    stops = set(token_ids(text_config.eos_token_id))
-    with suppress(OSError):
-        stops.update(token_ids(GenerationConfig.from_pretrained(model_location(settings)).eos_token_id))
+    stops = own_stop_tokens(settings, config)
     own = stops.union(token_ids(text_config.bos_token_id))
     # An instruct model stops at the template's end token. Its rows may have moved little, and work all the same.
     likeness = _SAME if set(prompt_format.stop_tokens) <= stops else _ALIKE

@@ -5,14 +5,16 @@ import logging
 import math
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from finetune.adapters.setup import saved_config
-from finetune.config.answer_settings import BUILT_IN_REWARDS
-from finetune.config.dataset_names import expanded
+from finetune.build import BuiltModel
+from finetune.config.answer_settings import BUILT_IN_METRICS, BUILT_IN_REWARDS
+from finetune.config.dataset_names import expanded, name_of
 from finetune.config.flags import as_flags
 from finetune.config.load import check_paths
 from finetune.config.schema import Settings
@@ -22,10 +24,13 @@ from finetune.data.preparation import load_evaluation
 from finetune.data.samples import Samples
 from finetune.data.schedule import filling_rows
 from finetune.errors import InputError
+from finetune.evaluation.answering import HeldOutRows, labels_of
 from finetune.evaluation.metrics import Scores, differences
 from finetune.evaluation.stored import StoredScorer
 from finetune.files import write_durably
 from finetune.generation.rollouts import try_rewards
+from finetune.grading.labels import as_label
+from finetune.grading.metrics import Metrics
 from finetune.grading.rewards import Rewards
 from finetune.runs.base_model import BaseRecord
 from finetune.runs.loading import Reopened, reopen
@@ -37,25 +42,29 @@ from finetune.tracking.views import log_source
 log = logging.getLogger(__name__)
 
 
-def evaluate(options: EvaluateSettings, flags: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """The results, and why they could not be saved if so."""
+def evaluate(
+    options: EvaluateSettings, flags: Mapping[str, Any], loaded: BuiltModel | None = None
+) -> tuple[dict[str, Any], str | None]:
+    """The results, and why they could not be saved if so. `loaded` is the tuned model, if that is in memory."""
     if "dataset" in flags and "eval_dataset" not in flags:
         flags = {"eval_dataset" if name == "dataset" else name: value for name, value in flags.items()}
     opened = reopen(options.checkpoint, flags, options.compare)
     rewards = _rewards(opened, flags) if opened.settings.reads_prompts else None
     samples, world = _samples(opened, flags), opened.world
+    rows = _rows(opened, samples, flags)
+    world.on_main(rows.try_metrics)
     if rewards:
         world.on_main(lambda: try_rewards(rewards, samples, opened.encoder.tokenizer, 1))
     reference = _reference(opened, flags) if opened.settings.compares_reference else None
     folder = world.on_main(lambda: _new_folder(opened))
     compares = options.compare and _base_is_there(opened, is_given="model_name" in flags)
     log.info(f"Scoring {options.checkpoint} on {counted(len(samples), 'sample')}.")
-    rows, tuned, base = _scores(opened, samples, compares, reference, rewards)
+    tuned, base = _scores(opened, StoredScorer(opened, rows, rewards), loaded, compares, reference)
     results: dict[str, Any] = {**tuned.summary(), "samples": len(samples), "generated": len(tuned.answers)}
     if base:
         results |= {"base": base.summary(), "difference": differences(tuned, base, opened.settings.seed)}
     settings = opened.settings
-    results["data"] = ", ".join(settings.eval_sources) or "the run's evaluation data"
+    results["data"] = ", ".join(map(name_of, settings.eval_sources)) or "the run's evaluation data"
     results |= {"checkpoint": options.checkpoint, "predictions": str(folder / "predictions.jsonl")}
     results["time"] = datetime.now(UTC).isoformat(timespec="microseconds")
     if opened.origin and opened.origin.records:
@@ -66,9 +75,18 @@ def evaluate(options: EvaluateSettings, flags: Mapping[str, Any]) -> tuple[dict[
 
 def _samples(opened: Reopened, flags: Mapping[str, Any]) -> Samples:
     settings, encoder, is_given = opened.settings, opened.encoder, "eval_dataset" in flags
-    stored = [*(settings.eval_sources or settings.sources)]
+    stored = list(map(name_of, settings.eval_sources or settings.sources))
     if not is_given and (not (opened.origin and opened.origin.run) or any(name.startswith("<") for name in stored)):
         raise InputError("No run says which file to evaluate on. Give it as --dataset.")
+    if (
+        not is_given
+        and opened.origin
+        and opened.origin.run["settings"].get("formatting_func")
+        and not settings.formatting_func
+    ):
+        raise InputError(
+            "The run's rows went through a function, which runs only when you name it. Add --formatting_func."
+        )
     check_paths(settings.model_copy(update={"dataset": settings.eval_dataset or settings.dataset}))
     if opened.origin and not is_given:  # a --seed is for sampling, and must not hold other rows out
         settings = settings.model_copy(update={"seed": opened.origin.run["settings"]["seed"]})
@@ -122,12 +140,24 @@ def _base_is_there(opened: Reopened, is_given: bool) -> bool:
     return opened.base is not None
 
 
+def _rows(opened: Reopened, samples: Samples, flags: Mapping[str, Any]) -> HeldOutRows:
+    settings, tokenizer = opened.settings, opened.encoder.tokenizer
+    stored = settings.metric or ()
+    if "metric" not in flags and (own := [each for each in stored if each not in BUILT_IN_METRICS]):
+        log.warning(f"The metric {own[0]} is left out: Python code runs only when you name it, with --metric.")
+        settings = settings.model_copy(update={"metric": tuple(each for each in stored if each not in own)})
+    rows = HeldOutRows(samples, tokenizer, settings, Metrics(settings), labels_of(samples, tokenizer, settings))
+    of_run = opened.origin.run.get("labels", ()) if opened.origin else ()
+    # A few rows do not show a set of labels, and other data need not have the run's.
+    has_those = bool(of_run) and as_label(rows.row(0).get("reference", "")) in map(as_label, of_run)
+    return replace(rows, labels=of_run) if has_those else rows
+
+
 def _scores(
-    opened: Reopened, samples: Samples, compares: bool, reference: Settings | None, rewards: Rewards | None
-) -> tuple[list[dict[str, str]], Scores, Scores | None]:
-    """The samples as text, and the scores of the tuned model and of its base. One model is in memory at a time."""
-    scorer = StoredScorer(opened, samples, rewards)
-    scored = [scorer.of(opened.tuned())]
+    opened: Reopened, scorer: StoredScorer, loaded: BuiltModel | None, compares: bool, reference: Settings | None
+) -> tuple[Scores, Scores | None]:
+    """Of the tuned model and of its base. Each is loaded only once the one before it is gone."""
+    scored = [scorer.of(loaded or opened.tuned())]
     if compares and opened.base:
         log.info("Scoring the model that it started from.")
         scored.append(scorer.of(opened.build(opened.base)))
@@ -135,7 +165,7 @@ def _scores(
         is_scored = reference is opened.base and len(scored) > 1
         scorer.take_as_reference(scored[1] if is_scored else scorer.of(opened.build(reference), answers=False))
     tuned, *base = map(scorer.finished, scored)
-    return scorer.rows, tuned, base[0] if base else None
+    return tuned, base[0] if base else None
 
 
 def _rewards(opened: Reopened, flags: Mapping[str, Any]) -> Rewards:
@@ -188,10 +218,10 @@ def _check_first_adapter(base: Settings) -> None:
         ) from error
 
 
-def _predictions(rows: list[dict[str, str]], tuned: Scores, base: Scores | None) -> str:
+def _predictions(rows: HeldOutRows, tuned: Scores, base: Scores | None) -> str:
     lines = []
-    for index, texts in enumerate(rows):
-        row: dict[str, Any] = dict(texts)
+    for index in range(len(rows.samples)):
+        row: dict[str, Any] = {"place": rows.samples.where(index), **rows.row(index)}
         for key, scores in {"after": tuned, "before": base}.items():
             if scores:
                 row |= {key: scores.answers[index]} if index < len(scores.answers) else {}

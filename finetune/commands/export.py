@@ -1,5 +1,7 @@
 """`finetune export`. Whatever can be checked without torch is checked before torch is imported."""
 
+import logging
+import shlex
 import signal
 import threading
 from collections.abc import Iterator
@@ -13,6 +15,8 @@ from finetune.errors import InputError, TrainingError, first_line
 from finetune.files import flush_files, move_files, publish_folder, remove_abandoned_staging, staging_in
 from finetune.tracking.console import is_first_process, start_logging
 from finetune.weights.rule_syntax import parse_rules
+
+log = logging.getLogger(__name__)
 
 
 def export_run(settings: ExportSettings) -> Path:
@@ -33,10 +37,12 @@ def export_run(settings: ExportSettings) -> Path:
     rules = parse_rules(Path(settings.rules)) if settings.rules else []
 
     from finetune.export.formats import prepare_export
+    from finetune.export.hub import files_in, open_repository, upload
 
     write = prepare_export(settings, rules)
+    repository = settings.push_to_hub and open_repository(settings)
     try:
-        with _termination_raises(), staging_in(home) as staging:
+        with termination_raises("Stopped, and nothing was exported."), staging_in(home) as staging:
             write(staging)
             flush_files(staging)
             _check_output(output, ignoring=staging)
@@ -49,6 +55,9 @@ def export_run(settings: ExportSettings) -> Path:
         raise TrainingError(
             f"Cannot export to {output}: {first_line(error)}. If the disk is full, free some space and run again."
         ) from error
+    if repository:
+        retry = f"hf upload {repository} {shlex.quote(str(output))}"
+        log.info(f"Uploaded to {upload(repository, files_in(output), retry)}.")
     return output
 
 
@@ -65,11 +74,11 @@ def _fill(output: Path, staging: Path) -> None:
 
 
 @contextmanager
-def _termination_raises() -> Iterator[None]:
+def termination_raises(message: str) -> Iterator[None]:
     """So that SIGTERM cleans up as Ctrl-C does."""
 
     def interrupt(*_: object) -> None:
-        raise KeyboardInterrupt("Stopped, and nothing was exported.")
+        raise KeyboardInterrupt(message)
 
     if threading.current_thread() is not threading.main_thread():
         yield

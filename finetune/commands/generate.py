@@ -16,7 +16,6 @@ from finetune.data.formats.history import may_be_history
 from finetune.data.formats.messages import IMAGE_COLUMNS
 from finetune.data.formats.recognition import GEMINI_COLUMN, MESSAGES_COLUMNS, SYSTEM_COLUMNS, TOOLS_COLUMNS
 from finetune.data.formats.squad import with_questions_apart
-from finetune.data.prompt_format import PromptFormat
 from finetune.data.reading.decoding import TextFile
 from finetune.data.reading.files import read_file
 from finetune.data.reading.rows import (
@@ -30,6 +29,7 @@ from finetune.data.reading.rows import (
     column_key,
 )
 from finetune.data.tokenizing.encoder import Question
+from finetune.data.writing import check_new_table, new_table
 from finetune.errors import InputError
 from finetune.generation.generator import Generator, Request, prompt_text
 from finetune.generation.sampling import Key, Sampling
@@ -54,6 +54,10 @@ def generate(options: GenerateSettings, flags: Mapping[str, Any]) -> None:
         raise InputError("--images goes with --prompt. Name each row's images in a column image.")
     if fixed := sorted(flags.keys() & _OF_TRAINING):
         raise InputError(f"The model is asked as it was trained, so --{fixed[0]} has no effect. Leave it out.")
+    if options.output and not file:
+        raise InputError("--output is for the rows of --dataset. Give that too; > FILE saves a single answer.")
+    if options.output:
+        check_new_table(expanded(options.output))
     opened = reopen(options.checkpoint, flags)
     if options.images and not opened.encoder.vision:
         raise InputError("--images needs a vision model. Leave it out.")
@@ -72,8 +76,7 @@ class _Asker:
     def __init__(self, opened: Reopened, options: GenerateSettings) -> None:
         self._opened, self._options = opened, options
         self._sampling = Sampling.of(opened.settings, opened.settings.seed)
-        has_template = opened.encoder.template is not None
-        self._format = opened.prompt_format or PromptFormat(name="", is_chat=has_template, stop_tokens=())
+        self._format = opened.asking_format
         # The run's own names for the columns that have one meaning.
         flagged = {"messages": opened.settings.messages_column, "prompt": opened.settings.prompt_column}
         if not (self._format.prompts or self._format.is_chat):
@@ -96,28 +99,45 @@ class _Asker:
             history.append({"role": "assistant", "content": answer or "..."})
 
     def answer_rows(self, path: Path) -> None:
-        settings, tokenizer = self._opened.settings, self._opened.encoder.tokenizer
-        rows = list(_prompt_rows(path, self._used_columns, settings))
+        spellings: dict[str, str] = {}
+        rows = list(_prompt_rows(path, self._read_columns, self._opened.settings, spellings))
         if not rows:
             raise InputError(f"{path} has no rows. Write a prompt on each line, or in the column {self._columns[0]}.")
-        skipped = self._bad_rows(path, rows)  # before the model is loaded and anything is printed
-        generator, tally = self._generator(), Tally(len(rows) - len(skipped), "prompts answered")
-        size = self._opened.world.data_size * (
-            _ROWS_WITH_IMAGES_AT_ONCE if self._opened.encoder.vision else _ROWS_AT_ONCE
-        )
+        lines = self._lines(path, rows, self._bad_rows(path, rows))  # before the model is loaded or anything is printed
+        if not (self._options.output and is_first_process()):
+            for row, line in zip(rows, lines, strict=True):
+                _show(json.dumps({"place": row.place, **line}) + "\n")
+            return
+        cells = [{} if isinstance(row.cells, RowProblem) else row.cells for row in rows]
+        columns = {key: spellings.get(key, key) for own in cells for key in own}
+        added = {
+            key: _unused_name(key, columns) for key in ("answer", "skipped")[: 1 + self._opened.settings.skip_bad_rows]
+        }
+        with new_table(output := expanded(self._options.output), [*columns.values(), *added.values()]) as write:
+            for own, line in zip(cells, lines, strict=True):
+                write({columns[key]: own[key] for key in own} | {name: line.get(key) for key, name in added.items()})
+        log.info(f"Wrote {counted(len(rows), 'row')} to {output}, with the answers in the column {added['answer']}.")
+
+    def _lines(self, path: Path, rows: list[Row], skipped: Mapping[int, str]) -> Iterator[dict[str, Any]]:
+        opened, generator = self._opened, self._generator()
+        tally = Tally(len(rows) - len(skipped), "prompts answered")
+        size = opened.world.data_size * (_ROWS_WITH_IMAGES_AT_ONCE if opened.encoder.vision else _ROWS_AT_ONCE)
         for first in range(0, len(rows), size):
             some = range(first, min(first + size, len(rows)))
             usable = [index for index in some if index not in skipped]
             questions = [self._question(path, rows[index]) for index in usable]
-            answers = generator.answers(questions, settings.max_new_tokens, self._sampling, usable, tally)
+            answers = generator.answers(questions, opened.settings.max_new_tokens, self._sampling, usable, tally)
             answered = zip(questions, answers, strict=True)
             for index in some:
                 if index in skipped:
-                    line = {"prompt": None, "answer": None, "skipped": skipped[index]}
+                    yield {"prompt": None, "answer": None, "skipped": skipped[index]}
                 else:
                     asked, answer = next(answered)
-                    line = {"prompt": prompt_text(tokenizer, asked.tokens), "answer": answer}
-                _show(json.dumps({"place": rows[index].place, **line}) + "\n")
+                    yield {"prompt": prompt_text(opened.encoder.tokenizer, asked.tokens), "answer": answer}
+
+    def _read_columns(self, columns: Collection[str]) -> set[str]:
+        used = self._used_columns(columns)
+        return set(columns) - {""} if used and self._options.output else used
 
     def _bad_rows(self, path: Path, rows: list[Row]) -> dict[int, str]:
         """Why each cannot be answered, by its index."""
@@ -165,7 +185,11 @@ class _Asker:
         return cells
 
 
-def _prompt_rows(path: Path, used_columns: Any, settings: DataSettings) -> Iterator[Row]:
+def _unused_name(name: str, columns: Collection[str]) -> str:
+    return _unused_name(f"generated_{name}", columns) if name in columns else name
+
+
+def _prompt_rows(path: Path, used_columns: Any, settings: DataSettings, spellings: dict[str, str]) -> Iterator[Row]:
     def remark(text: str) -> None:
         stderr.print(printable(text), markup=False)
 
@@ -177,7 +201,7 @@ def _prompt_rows(path: Path, used_columns: Any, settings: DataSettings) -> Itera
             for number, line in lines
             if line.strip()
         )
-    reading = Reading(used_columns, remark, settings.dataset_config, settings.encoding)
+    reading = Reading(used_columns, remark, settings.dataset_config, settings.encoding, spellings=spellings)
     reading = replace(reading, column_names=settings.column_names or (), keeps_empty_rows=settings.skip_bad_rows)
     rows = with_questions_apart(read_file(path, reading), used_columns)
     return (row for row in rows if settings.skip_bad_rows or not isinstance(row.cells, Unusable))

@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,14 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from finetune.adapters.targets import with_targets_of
 from finetune.adapters.token_rows import untrained_chat_tokens, with_token_rows
 from finetune.build import check_layout, choose_method
+from finetune.commands.auto import Chooser
+from finetune.commands.kept import Kept, values_of
+from finetune.config.answer_settings import RewardSettings
+from finetune.config.data_settings import FormatSettings
 from finetune.config.dataset_names import name_of
+from finetune.config.flags import given_values
+from finetune.config.load import changed, notices
+from finetune.config.roles import Role, flags_with
 from finetune.config.schema import Settings
 from finetune.config.verb_settings import PlanSettings
 from finetune.data.formats.messages import IMAGE_COLUMNS
@@ -26,6 +35,7 @@ from finetune.data.overview import (
     describe_schedule,
     describe_sources,
 )
+from finetune.data.peeking import peek
 from finetune.data.preparation import Splits, load_splits
 from finetune.data.prompt_format import PromptFormat, template_date
 from finetune.data.reading.rows import column_key
@@ -34,28 +44,36 @@ from finetune.data.schedule import Batching, Schedule
 from finetune.data.tokenizing.encoder import Encoder
 from finetune.data.tokenizing.vision import Vision
 from finetune.errors import InputError
+from finetune.evaluation.answering import HeldOutRows, labels_of
 from finetune.forward.execution import Execution, checkpointed_layers
 from finetune.generation.rollouts import try_rewards
+from finetune.grading.metrics import Metrics
 from finetune.grading.rewards import Rewards
 from finetune.memory.fitting import Planner, capacity
 from finetune.memory.shape import shape_of
 from finetune.memory.vision_tower import most_pixel_values
 from finetune.memory.workload import RolloutShape, Workload
 from finetune.model.architectures import is_multimodal, text_value
-from finetune.model.loading import has_weights_at_hand, load_config, tokenizer_and_vision
+from finetune.model.loading import has_weights_at_hand, hub_commit, load_config, tokenizer_and_vision
 from finetune.model.precision import Precision, choose_precision, log_precision, with_resumed_precision
 from finetune.parallel.pipeline import passes_wanted
 from finetune.parallel.world import PlannedWorld, World, pick_device
 from finetune.runs.checkpoints import Checkpoint
 from finetune.runs.other_models import checked_config, reference_settings, starting_from_a_run, teacher_settings
 from finetune.runs.resuming import flags_to_read_as_before, global_batch
-from finetune.tracking.console import counted
+from finetune.tracking.console import counted, muted
+from finetune.training.advice import few_updates
 from finetune.training.loop import Cadence
 
 log = logging.getLogger(__name__)
 
 
-_FEW_UPDATES = 20
+_OF_SAMPLES = {
+    *flags_with(Role.SOURCE),
+    *FormatSettings.model_fields,
+    *("model_name", "revision", "tokenizer_name", "add_tokens", "from_peft_checkpoint"),
+    *("objective", "seed", "run_validation", "formatting_func", "custom_dataset.file"),
+}
 _ROW_COUNTS = ("rows_read", "rows_used", "rows_skipped", "rows_truncated", "rows_held_out")
 
 
@@ -74,6 +92,12 @@ class Plan:
     other_model: tuple[Settings, PretrainedConfig] | None  # --reference_model, or the teacher
     rewards: Rewards | None
     reward_trial: list[dict[str, Any]]
+    metrics: Metrics
+    labels: list[str]
+    choices: Sequence[dict[str, Any]] = ()  # of --auto
+
+    def held_out_rows(self, samples: Samples) -> HeldOutRows:
+        return HeldOutRows(samples, self.encoder.tokenizer, self.settings, self.metrics, self.labels)
 
     def describe(self) -> dict[str, Any]:
         """What `plan --json` prints."""
@@ -97,6 +121,7 @@ class Plan:
             and self.evaluation
             and describe_schedule(splits.evaluation, self.evaluation),
             "sources": sources,
+            **({"auto": self.choices} if self.choices else {}),
         }
 
 
@@ -126,10 +151,59 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
     return plan.describe() | size_up(plan)[1] | tokens | examples
 
 
-def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None) -> Plan:
-    """The cheap steps come first, so that bad input is refused early."""
+def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None, kept: Kept | None = None) -> Plan:
     settings, prompted_before = starting_from_a_run(settings)
-    rewards = Rewards(settings) if settings.reads_prompts else None
+    resumed, kept = checkpoint.manifest.run if checkpoint else {}, kept or Kept()
+    chooser = Chooser(_pinned(settings, resumed, world))
+    if "auto" in resumed:
+        chooser.repeat(resumed["auto"])
+    elif settings.auto:
+        _choose(chooser, world, kept)
+    for notice in notices(chooser.settings) if settings.auto else ():  # which waited for the choices
+        if any(name.startswith(notice.split()[0].removeprefix("--")) for name in given_values(settings)):
+            log.warning(notice)
+    plan = _planned(chooser.settings, world, checkpoint, kept)
+    if prompted_before:
+        _compare_prompts(prompted_before, plan.splits.prompt_format)
+    return replace(plan, choices=chooser.choices)
+
+
+def _pinned(settings: Settings, resumed: Mapping[str, Any], world: World) -> Settings:
+    """With a Hub model's commit as its revision. A resumed run keeps its own, wherever a branch has moved."""
+    stored = resumed.get("settings", {})
+    is_commit = re.fullmatch("[0-9a-f]{40}", settings.revision or "")
+    if stored.get("revision") and stored["model_name"] == settings.model_name and not is_commit:
+        return changed(settings, {"revision": stored["revision"]})
+    commit = world.on_main(lambda: hub_commit(settings))
+    return changed(settings, {"revision": commit}) if commit != settings.revision else settings
+
+
+def _choose(chooser: Chooser, world: World, kept: Kept) -> None:
+    def fits(settings: Settings) -> bool:
+        with muted(logging.WARNING):
+            plan = _planned(settings, world, None, kept)
+            return bool(world.on_main(lambda: size_up(plan)[1]["memory"]["fits"]))
+
+    found = world.on_main(lambda: peek(chooser.settings))
+    chooser.rows(found)
+    config, date = (
+        load_config(chooser.settings),
+        world.on_main(lambda: template_date(chooser.settings.template_date, None)),
+    )
+    encoder = Encoder(tokenizer_and_vision(chooser.settings, config)[0], chooser.settings, date)
+    chooser.prompting(found, config, encoder)
+    splits, *_ = _prepared(chooser.settings, config, date, world, kept)
+    chooser.steps(splits)
+    chooser.metric(splits, encoder)
+    chooser.method(splits, config, fits)
+
+
+def _planned(settings: Settings, world: World, checkpoint: Checkpoint | None, kept: Kept) -> Plan:
+    """The cheap steps come first, so that bad input is refused early."""
+    rewards = None
+    if settings.reads_prompts:
+        rewards = kept.get("rewards", values_of(settings, RewardSettings.model_fields), partial(Rewards, settings))
+    metrics = kept.get("metrics", values_of(settings, ["metric", "best_metric"]), partial(Metrics, settings))
     resumed = checkpoint.manifest.run if checkpoint else None
     as_before = flags_to_read_as_before(resumed) if resumed else {}
     settings = settings.model_copy(
@@ -145,15 +219,32 @@ def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None) -
         adapter = with_targets_of(resumed.get("adapter", {}), adapter, settings.lora_config)
     began = resumed["data"]["prompt_format"].get("date") if resumed else None
     date = world.on_main(lambda: template_date(settings.template_date, began))
-    splits, tokenizer, vision = _prepared_once_per_node(settings, config, date, world)
+    splits, tokenizer, vision = _prepared(settings, config, date, world, kept)
     schedules = _schedules(settings, splits, global_batch(settings, world.data_size, checkpoint), world.data_size)
-    if prompted_before:
-        _compare_prompts(prompted_before, splits.prompt_format)
     if settings.objective != "sft":
         _refuse_images(settings, splits)
     encoder, other = Encoder(tokenizer, settings, date, vision), _other_model(settings, tokenizer, world)
     trial = world.on_main(lambda: _tried(rewards, splits, tokenizer, schedules[2].total_steps)) if rewards else []
-    return Plan(settings, world, config, precision, adapter, encoder, splits, *schedules, other, rewards, trial)
+    labels = labels_of(splits.train, tokenizer, settings)
+    plan = Plan(
+        settings, world, config, precision, adapter, encoder, splits, *schedules, other, rewards, trial, metrics, labels
+    )
+    if splits.evaluation:
+        world.on_main(plan.held_out_rows(splits.evaluation).try_metrics)
+    return plan
+
+
+def _prepared(
+    settings: Settings, config: PretrainedConfig, date: str, world: World, kept: Kept
+) -> tuple[Splits, PreTrainedTokenizerBase, Vision | None]:
+    def prepare() -> tuple[Splits, PreTrainedTokenizerBase, Vision | None, Any]:
+        prepared = _prepared_once_per_node(settings, config, date, world)
+        return *prepared, prepared[1].chat_template
+
+    key = values_of(settings, _OF_SAMPLES), settings.longest_row, settings.row_style, date
+    splits, tokenizer, vision, own_template = kept.get("data", key, prepare)
+    tokenizer.chat_template = own_template  # an earlier run has put its prompt there
+    return splits, tokenizer, vision
 
 
 def _tried(rewards: Rewards, splits: Splits, tokenizer: PreTrainedTokenizerBase, steps: int) -> list[dict[str, Any]]:
@@ -261,8 +352,12 @@ def warn_of_risks(plan: Plan) -> None:
         log.warning("The run ends before --warmup_steps, so the rate never reaches --lr.")
     if plan.train.batching.rows_per_step > plan.train.rows_per_epoch > settings.batch_size_training:
         log.info("A step has room for more rows than there are, so each epoch is one update.")
-    if settings.row_style != "padding" and steps < _FEW_UPDATES and not settings.max_train_step:
-        log.warning("Packing leaves this little data few updates. For more, use --batching_strategy padding.")
+    if remark := few_updates(settings, steps):
+        log.warning(f"This run will make only {remark}")
+    if settings.global_batch_size and settings.global_batch_size < plan.world.data_size:
+        log.warning(
+            f"A step has {counted(settings.global_batch_size, 'row')}, so processes idle. Raise --global_batch_size."
+        )
 
 
 def _warn_of_formats(plan: Plan) -> None:
@@ -303,8 +398,8 @@ def _prepared_once_per_node(
     tokenizer, vision = tokenizer_and_vision(settings, config)
     # The user's function may change the tokenizer, and only the rank that calls it would know.
     sent = [tokenizer] * ("custom_dataset" in map(name_of, (*settings.sources, *settings.eval_sources)))
-    splits, changed = world.once_per_node(lambda: (load_splits(settings, tokenizer, date, vision), sent))
-    tokenizer = changed[0] if changed else tokenizer
+    splits, altered = world.once_per_node(lambda: (load_splits(settings, tokenizer, date, vision), sent))
+    tokenizer = altered[0] if altered else tokenizer
     if vision:
         vision.processor.tokenizer = tokenizer
         vision.processor.chat_template = splits.prompt_format.chat_template or vision.processor.chat_template

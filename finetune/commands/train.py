@@ -5,27 +5,35 @@ import json
 import logging
 import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftConfig
 
-from finetune.build import BuiltModel, build_model
+from finetune.build import BuiltModel, build_model, loads_whole
+from finetune.commands.kept import Kept, values_of
 from finetune.commands.plan import Plan, make_plan, size_up, untrained_tokens, warn_of_risks, with_trained_tokens
+from finetune.config.answer_settings import SamplingSettings
+from finetune.config.flags import FIELDS
+from finetune.config.load import changed, check_paths
 from finetune.config.schema import Settings
+from finetune.config.training_settings import CheckpointSettings, OptimisationSettings, OutputSettings
 from finetune.data.cache import cache_root
 from finetune.data.loader import BatchLoader, MediaLoader
-from finetune.data.overview import describe_sources
+from finetune.data.overview import describe_part, describe_sources
+from finetune.data.preparation import load_evaluation
 from finetune.data.samples import Samples
 from finetune.data.schedule import Schedule, filling_rows
+from finetune.errors import InputError
 from finetune.evaluation.answering import HeldOutAnswers
 from finetune.evaluation.evaluator import Evaluator, HeldOutLoss, ObjectiveLoss, evaluated_steps
 from finetune.evaluation.rewards import reward_as_loss
+from finetune.export.hub import check_token
 from finetune.forward.base import Forward
 from finetune.forward.execution import Execution
 from finetune.forward.flat import FlatForward
@@ -34,6 +42,7 @@ from finetune.forward.self_check import choose_forward
 from finetune.generation.generator import Generator, Room
 from finetune.generation.rollouts import Rollouts
 from finetune.model.architectures import transformer_of
+from finetune.model.loading import load_model
 from finetune.model.precision import Precision
 from finetune.objectives.base import Objective, Score, load_objective
 from finetune.objectives.distill import Distillation
@@ -44,31 +53,62 @@ from finetune.parallel.layout import Layout
 from finetune.parallel.world import World, join_world
 from finetune.runs.base_model import BaseRecord, check_starting_adapter
 from finetune.runs.checkpoints import find_checkpoint
+from finetune.runs.handed import as_files
 from finetune.runs.other_models import weights_identity
 from finetune.runs.resuming import check_same_run, continued, resume
 from finetune.runs.saving import CheckpointWriter, TrainingState
 from finetune.tracking.folder import RunFolder
 from finetune.tracking.records import History
-from finetune.tracking.views import log_plan, log_sizes
+from finetune.tracking.views import log_plan, log_sizes, log_source
+from finetune.training.callbacks import Callback
 from finetune.training.loop import Loop, Selection
 from finetune.training.reference import ReferenceScores, StartingWeights, load_reference, of_rollouts
 from finetune.training.run import Run
-from finetune.training.step import build_step
+from finetune.training.step import TrainingStep, build_step
 from finetune.training.teacher import LoadedTeacher
 from finetune.weights.quantised import Quantised
 
 log = logging.getLogger(__name__)
 
 
+_OF_THE_UPDATE = {
+    *OutputSettings.model_fields,
+    *CheckpointSettings.model_fields,
+    *("lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optimizer", "lr_scheduler", "gamma"),
+    *("warmup_steps", "warmup_ratio", "gradient_clipping", "gradient_clipping_threshold"),
+    *("num_epochs", "max_train_step", "batch_size_training", "gradient_accumulation_steps", "global_batch_size"),
+    *("eval_steps", "early_stopping_patience", "final_model"),
+}
+_NOT_OF_THE_MODEL = {*_OF_THE_UPDATE, *OptimisationSettings.model_fields, *SamplingSettings.model_fields} - {"seed"}
 _LIBRARIES = ("finetune-llama", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets", "numpy")
 
 
-def assemble(settings: Settings, folder: RunFolder) -> Run:
+class Handed(NamedTuple):
+    """What only Python can give."""
+
+    model: Any = None
+    tokenizer: Any = None
+    callbacks: Sequence[Callback] = ()
+
+
+class _Loaded(NamedTuple):
+    built: BuiltModel
+    forward: Forward
+    sizes: dict[str, Any] | None  # if they are not those that were planned
+    start: StartingWeights | None
+
+
+def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None, kept: Kept | None = None) -> Run:
     gc.collect()  # an earlier run's model must be gone before this one's loads
+    handed, kept = handed or Handed(), kept or Kept()
     world = join_world(settings.device, settings.enable_fsdp, settings.tensor_parallel, settings.pipeline_parallel)
     folder.path = world.on_main(lambda: folder.path)
+    if settings.push_to_hub:
+        world.on_main(partial(check_token, settings))
+    if handed.model is not None or handed.tokenizer is not None:
+        settings = changed(settings, world.on_main(partial(as_files, settings, *handed[:2], folder.path)))
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder.path, world)
-    plan = make_plan(settings, world, checkpoint)
+    plan = make_plan(settings, world, checkpoint, kept)
     settings, precision, encoder, cadence = plan.settings, plan.precision, plan.encoder, plan.cadence
     if world.is_main:
         log_plan(plan.describe())
@@ -89,20 +129,12 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
     if settings.compares_reference and plan.other_model:  # it is gone before the trained model loads
         score_reference(partial(_other_reference, plan, execution))
         gc.collect()
-    torch.manual_seed(settings.seed)
-    built = build_model(settings, plan.config, plan.adapter, encoder.tokenizer, precision, world, execution)
+    key = values_of(settings, FIELDS.keys() - _NOT_OF_THE_MODEL), execution
+    loaded = kept.get("model", key, partial(_load, plan, execution, handed.model, kept))
+    built, forward, sizes = loaded.built, loaded.forward, loaded.sizes or sizes
     plan.splits.prompt_format.apply(encoder.tokenizer, built.model.generation_config)
-    forward = choose_forward(
-        built.model,
-        built.layout.module,
-        precision,
-        plan.splits.train,
-        settings.context_length,
-        execution,
-        world,
-        encoder.vision,
-    )
-    sizes = _fit_to_fallback(plan, forward, execution) or sizes
+    if loaded.start:
+        loaded.start.restore()
     if settings.compares_reference and not plan.other_model:  # before a checkpoint replaces the starting weights
         score_reference(lambda: SequenceScorer(forward, built.layout.runner, world))
     if isinstance(objective, Distillation) and plan.other_model:
@@ -128,29 +160,75 @@ def assemble(settings: Settings, folder: RunFolder) -> Run:
         selection = Selection(settings.early_stopping_patience, keeps_best=False)
         trains = history.steps_done < cadence.total_steps and not selection.ends_run(history)
         description = continued(description, checkpoint, settings, trains)
-    evaluator: Evaluator | None = None
-    if held_out is not None:
-        answering = HeldOutAnswers(held_out.dataset, held_out.media, generator, settings)
-        steps = evaluated_steps(held_out, settings)
-        loss: HeldOutLoss = ObjectiveLoss(objective, forward, built.layout.runner, held_out, steps, world).loss
-        if isinstance(objective, Grpo):
-            loss = partial(reward_as_loss, objective.rollouts, held_out, steps)
-        evaluator = Evaluator(loss, answering)
+    evaluator_of = partial(_evaluator, plan, step, generator)
+    evaluator = None if held_out is None else evaluator_of(held_out)
+    if evaluator and kept.holds_models and not checkpoint:
+        key = values_of(settings, FIELDS.keys() - _OF_THE_UPDATE), execution
+        history = kept.get("untrained", key, partial(_before_training, evaluator)).copy()
     writer = CheckpointWriter(folder.path, state, description, settings.keep_checkpoints, world)
-    read_steps = 1 if world.device.type == "cpu" else settings.logging_steps  # a CPU has finished anyway
+    # A CPU has finished anyway, and a callback has to see a step before the next begins.
+    read_steps = 1 if world.device.type == "cpu" or handed.callbacks else settings.logging_steps
     return Run(
         settings=settings,
         built=built,
         encoder=encoder,
         prompt_format=plan.splits.prompt_format,
-        loop=Loop(step, loader, evaluator.loss if evaluator else None, writer, cadence, read_steps),
+        loop=Loop(step, loader, evaluator.record if evaluator else None, writer, cadence, read_steps),
         history=history,
         generator=generator,
         evaluator=evaluator,
         eval_dataloader=eval_loader,
         folder=folder,
         description=description,
+        evaluator_of=lambda dataset: evaluator_of(_loader_of(dataset, plan)),
+        callbacks=handed.callbacks,
     )
+
+
+def _load(plan: Plan, execution: Execution, handed: Any, kept: Kept) -> _Loaded:
+    settings, encoder, precision, world = plan.settings, plan.encoder, plan.precision, plan.world
+    weights = None if handed is None else handed.state_dict()
+    if kept.holds_models and settings.use_peft and loads_whole(settings, plan.config):  # for adapters of any shape
+        key = values_of(settings, ["model_name", "revision"]), precision
+        device = torch.device("cpu") if execution.offloads_embeddings else world.device
+        weights = kept.get(
+            "weights",
+            (key, device),
+            lambda: load_model(settings, plan.config, precision.weights).to(device).state_dict(),
+        )
+    torch.manual_seed(settings.seed)
+    built = build_model(settings, plan.config, plan.adapter, encoder.tokenizer, precision, world, execution, weights)
+    model, samples, length = built.model, plan.splits.train, settings.context_length
+    forward = choose_forward(model, built.layout.module, precision, samples, length, execution, world, encoder.vision)
+    start = StartingWeights(model, "cpu") if kept.holds_models else None
+    return _Loaded(built, forward, _fit_to_fallback(plan, forward, execution), start)
+
+
+def _evaluator(plan: Plan, step: TrainingStep, generator: Generator, loader: BatchLoader) -> Evaluator:
+    steps, objective = evaluated_steps(loader, plan.settings), step.objective
+    loss: HeldOutLoss = ObjectiveLoss(objective, step.forward, step.layout.runner, loader, steps, plan.world).loss
+    if isinstance(objective, Grpo):
+        loss = partial(reward_as_loss, objective.rollouts, loader, steps)
+    return Evaluator(loss, HeldOutAnswers(plan.held_out_rows(loader.dataset), loader.media, generator))
+
+
+def _before_training(evaluator: Evaluator) -> History:
+    return History([evaluator.record(0, lambda: None)], answers_before=evaluator.answers())
+
+
+def _loader_of(dataset: Any, plan: Plan) -> BatchLoader:
+    """Of other rows to evaluate on."""
+    if plan.settings.compares_reference:
+        raise InputError("The reference has not scored these rows. Use finetune.load(folder).evaluate(dataset).")
+    settings = changed(plan.settings, {"eval_dataset": dataset})
+    check_paths(settings.model_copy(update={"dataset": dataset}))
+    samples, parts = plan.world.once_per_node(lambda: load_evaluation(settings, plan.encoder))
+    for part in parts:
+        log_source(describe_part(part))
+    batching = replace(
+        plan.train.batching, rows_per_step=settings.val_batch_size * plan.world.data_size, drop_last=False, seed=None
+    )
+    return _loader(plan, samples, Schedule(samples.lengths, batching), settings.val_batch_size)
 
 
 def _loader(plan: Plan, samples: Samples, schedule: Schedule, batch_size: int) -> BatchLoader:
@@ -269,6 +347,8 @@ def _described(plan: Plan, base: BaseRecord, scored: Samples | None) -> dict[str
         evaluated = {"fingerprint": splits.evaluation.fingerprint(), "rows": min(rows, limit or rows)}
         if plan.rewards:
             evaluated["rewards"] = [[each.name for each in plan.rewards.functions], list(plan.settings.reward_weights)]
+        if plan.metrics.best_key:
+            evaluated["best_metric"] = [plan.metrics.best_key, len(plan.held_out_rows(splits.evaluation).asked)]
         evaluated |= {"drawn": scored.fingerprint()} if scored else {}
     return {
         "settings": plan.settings.model_dump(mode="json"),
@@ -278,6 +358,8 @@ def _described(plan: Plan, base: BaseRecord, scored: Samples | None) -> dict[str
             "sources": describe_sources(splits),
             "prompt_format": splits.prompt_format.model_dump(mode="json"),
         },
+        **({"auto": list(plan.choices)} if plan.choices else {}),
+        **({"labels": plan.labels} if plan.labels else {}),
         "evaluation": evaluated,
         "model": base.model_dump(mode="json"),
         "plan": {

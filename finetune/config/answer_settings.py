@@ -10,6 +10,7 @@ from finetune.config.dataset_names import exists, expanded
 from finetune.config.section import Section, Text, as_json_object, as_numbers, split_commas
 
 BUILT_IN_REWARDS = ("exact_match", "number", "regex", "json", "rouge", "length")
+BUILT_IN_METRICS = ("accuracy", "f1", "exact_match", "rouge", "chrf", "json", "number")
 
 
 def function_name(function: Any) -> str:
@@ -52,6 +53,13 @@ def _as_schema(value: Any) -> str:
 Functions = Annotated[
     tuple[Any, ...], BeforeValidator(as_functions), AfterValidator(_check_functions), PlainSerializer(_spelled)
 ]
+
+
+def _check_function(function: Any) -> Any:
+    return _check_functions((os.fspath(function) if isinstance(function, os.PathLike) else function,))[0]
+
+
+Function = Annotated[object, AfterValidator(_check_function), PlainSerializer(lambda own: _spelled((own,))[0])]
 
 
 class SamplingSettings(Section):

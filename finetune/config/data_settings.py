@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
+from finetune.config.answer_settings import Function
 from finetune.config.dataset_names import listed, name_of
 from finetune.config.section import Bytes, JsonObject, Names, Section, Text, as_numbers
 
@@ -111,7 +112,13 @@ class DataSettings(Section):
     )
     dataset_weights: Weights = Field((), description="Each source's share of an epoch. Without it: each row once")
     eval_dataset: Sources | None = Field(
-        None, description="The same, for evaluation. Without it: the source's validation split, else a 5% hold-out"
+        None, description="The same, for evaluation. Without it: the source's validation split, else a hold-out"
+    )
+    holdout_size: float | None = Field(
+        None, gt=0, description="The rows of each source to hold out: a share, or from 1 their number. Without it: 5%"
+    )
+    formatting_func: Function | None = Field(
+        None, description="path.py:function, which is run. It turns a row into one of a known format, or into None"
     )
     dataset_config: Text | None = Field(None, description="A Hub dataset's config, a subfolder or a workbook's sheet")
     train_split: Text | None = Field(None, description="The split to train on, if not train")
@@ -138,7 +145,9 @@ class DataSettings(Section):
         return listed(self.eval_dataset)
 
     @model_validator(mode="after")
-    def _refuse_unmatched_weights(self) -> Self:
+    def _refuse_odd_numbers(self) -> Self:
+        if self.holdout_size and self.holdout_size > 1 and self.holdout_size % 1:
+            raise ValueError(f"--holdout_size {self.holdout_size} is neither a share nor a number of rows. Give one.")
         if self.dataset_weights and len(self.dataset_weights) != len(self.sources):
             raise ValueError(
                 f"--dataset_weights has {len(self.dataset_weights)} and --dataset {len(self.sources)}. "

@@ -16,6 +16,8 @@ from finetune.config.verb_settings import (
     GenerateSettings,
     PlanSettings,
     ReportSettings,
+    ServeSettings,
+    SweepSettings,
 )
 
 _Flags = dict[str, FieldInfo]
@@ -40,22 +42,28 @@ class Verb(NamedTuple):
 VERBS = {
     "train": Verb(
         "Fine-tune a model. The word train may be left out",
-        "--model_name MODEL --dataset FILE",
+        "--model_name MODEL --dataset FILE --auto",
         Section,
-        "model_name dataset output_dir use_peft quantization num_epochs lr batch_size_training context_length "
+        "model_name dataset auto output_dir use_peft quantization num_epochs lr batch_size_training "
         "resume_from_checkpoint config",
     ),
     "plan": Verb(
         "Show what train would learn from, and in how much memory",
         "--model_name MODEL --dataset FILE",
         PlanSettings,
-        "model_name dataset prompt_template response_column use_peft quantization context_length device_memory config",
+        "model_name dataset auto prompt_template response_column use_peft quantization device_memory config",
+    ),
+    "sweep": Verb(
+        "Train with several values of settings, and keep the best",
+        "--model_name MODEL --dataset FILE --grid JSON",
+        SweepSettings,
+        "model_name dataset auto output_dir eval_dataset best_metric config",
     ),
     "evaluate": Verb(
         "Score a tuned model, and compare it with the one it started from",
         "--checkpoint DIR",
         EvaluateSettings,
-        "dataset generation_samples max_new_tokens max_eval_step quantization device",
+        "dataset metric generation_samples max_new_tokens max_eval_step quantization device",
     ),
     "generate": Verb(
         "Answer a prompt, each row of a file, or a chat in the terminal",
@@ -63,6 +71,7 @@ VERBS = {
         GenerateSettings,
         "max_new_tokens temperature top_p top_k repetition_penalty seed quantization device",
     ),
+    "serve": Verb("Answer on an OpenAI-style endpoint", "--checkpoint DIR", ServeSettings),
     "export": Verb(
         "Write a run's model as safetensors, an adapter or GGUF", "--checkpoint DIR --output_dir DIR", ExportSettings
     ),
@@ -127,6 +136,8 @@ def _flags(section: type[Section], prefix: str = "") -> _Flags:
 
 def _values(field: FieldInfo) -> str:
     declared = field.annotation
+    if get_args(declared) == (int, Literal["all"]):
+        return "N|all"
     if type(None) in get_args(declared):
         declared = get_args(declared)[0]
     if get_origin(declared) is Annotated:

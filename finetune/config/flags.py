@@ -5,12 +5,13 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
+from finetune.config.other_names import ACCEPTED, DIFFERENT, RENAMED
 from finetune.config.schema import GROUPS, Settings
 from finetune.errors import InputError
 
@@ -32,8 +33,10 @@ def full_name(typed: str, known: Collection[str] = FIELDS) -> str:
         raise InputError(f"This command has no flag --{typed}. {_suggestion(name, known)}")
     name = name.removeprefix(f"{TOP_LEVEL_GROUP}.")
     name = _ALIASES.get(name, name)
-    if name in FIELDS:
+    if name in FIELDS or name in ACCEPTED:
         return name
+    if name in DIFFERENT:
+        raise InputError(f"There is no setting --{typed}. {DIFFERENT[name]}.")
     for group in GROUPS:
         if f"{group}.{name}" in FIELDS:
             return f"{group}.{name}"
@@ -43,6 +46,19 @@ def full_name(typed: str, known: Collection[str] = FIELDS) -> str:
     raise InputError(f"There is no setting --{typed}. {_suggestion(name, [*known, 'config'])}")
 
 
+def full_names(typed: Iterable[str], known: Collection[str] = FIELDS) -> list[str]:
+    """All that are unknown are refused at once."""
+    names, refusals = [], []
+    for each in typed:
+        try:
+            names.append(full_name(each, known))
+        except InputError as error:
+            refusals.append(str(error))
+    if refusals:
+        raise InputError("\n".join(dict.fromkeys(refusals)))
+    return names
+
+
 def may_stand_alone(name: str, field: FieldInfo) -> bool:
     """Whether the flag, without a value, means true."""
     declared = field.annotation
@@ -50,30 +66,10 @@ def may_stand_alone(name: str, field: FieldInfo) -> bool:
 
 
 def _suggestion(name: str, known: Collection[str]) -> str:
-    # What people type who come from transformers, TRL and axolotl.
-    elsewhere = {
-        "learning_rate": "lr",
-        "epochs": "num_epochs",
-        "max_steps": "max_train_step",
-        "max_length": "context_length",
-        "max_seq_length": "context_length",
-        "batch_size": "batch_size_training",
-        "per_device_train_batch_size": "batch_size_training",
-        "max_grad_norm": "gradient_clipping_threshold",
-        "model": "model_name",
-        "dataset_name": "dataset",
-        "dataset_text_field": "text_column",
-        "split": "train_split",
-        "lora_r": "lora_config.r",
-        "rank": "lora_config.r",
-        "optim": "optimizer",
-        "load_best_model_at_end": "final_model",
-        "patience": "early_stopping_patience",
-        "report_to": "use_wandb",
-    }
     spellings = {full.rpartition(".")[2]: full for full in known} | {full: full for full in known}
-    spellings |= {theirs: ours for theirs, ours in elsewhere.items() if ours in known}
-    nearest = difflib.get_close_matches(name, spellings, n=1)
+    spellings |= {theirs: ours for theirs, ours in RENAMED.items() if ours in known}
+    spellings |= {name: name for name in ACCEPTED if name not in RENAMED and "lr" in known}
+    nearest = difflib.get_close_matches(name, spellings, n=1, cutoff=0.7)
     return f"Did you mean --{spellings[nearest[0]]}?" if nearest else "--help all lists the flags."
 
 
@@ -81,6 +77,10 @@ def flat_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Dumped settings under their full names."""
     flat = {name: value for name, value in values.items() if name not in GROUPS}
     return flat | {f"{group}.{name}": value for group in GROUPS for name, value in values.get(group, {}).items()}
+
+
+def given_values(settings: Settings) -> dict[str, Any]:
+    return flat_values(settings.model_dump(exclude_unset=True)) | settings.python_objects
 
 
 def nested_values(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from finetune.config.dataset_names import (
     name_of,
     split_function,
 )
-from finetune.config.flags import as_flags, full_name, nested_values
+from finetune.config.flags import as_flags, full_names, given_values, nested_values
+from finetune.config.other_names import in_our_names
 from finetune.config.other_tools import accelerate_settings, deepspeed_settings
 from finetune.config.schema import Settings
 from finetune.config.section import Section
@@ -48,16 +49,20 @@ def load_settings(given: Mapping[str, Any], trains: bool = True) -> Settings:
     if config is not None:
         from_file = read_config(str(config))
         try:
-            values = dict(_by_full_name(from_file))
+            values = by_full_name(from_file)
         except InputError as error:
             raise InputError(f"In {config}: {error}") from None
-    flags = dict(_by_full_name(overrides))
+    flags = by_full_name(overrides)
     if zero_config := (values | flags).get("deepspeed"):
         translated = deepspeed_settings(str(zero_config), int(os.environ.get("WORLD_SIZE", "1")))
         values |= _announced(f"DeepSpeed itself does not run; {zero_config} is translated to", translated, flags)
     values |= flags
     values |= _announced("From accelerate:", accelerate_settings(os.environ), values)
-    return validated(Settings, nested_values(values), {"trains": trains})
+    return validated(Settings, nested_values(_implied_under_auto(values) | values), {"trains": trains})
+
+
+def changed(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    return validated(Settings, nested_values(given_values(settings) | dict(values)))
 
 
 def validated(schema: type[S], values: Mapping[str, Any], context: Any = None) -> S:
@@ -85,6 +90,14 @@ def notices(settings: Settings, trains: bool = True) -> Iterator[str]:
         "reference_model": (settings.has_reference, "--objective dpo, ipo or kto, or grpo with --beta"),
         **dict.fromkeys(_OF_DISTILLATION, (settings.objective == "distill", "--objective distill")),
         "gradient_clipping_threshold": (settings.gradient_clipping, "--gradient_clipping"),
+        "warmup_ratio": (not settings.warmup_steps, "leaving out --warmup_steps"),
+        **dict.fromkeys(
+            ("batch_size_training", "gradient_accumulation_steps"),
+            (not settings.global_batch_size, "leaving out --global_batch_size"),
+        ),
+        "holdout_size": (settings.run_validation and not settings.eval_dataset, "a hold-out to evaluate on"),
+        "revision": (not expanded(settings.model_name).is_dir(), "a Hub id as --model_name"),
+        "hub_private": (bool(settings.push_to_hub), "--push_to_hub"),
         "gamma": (settings.lr_scheduler == "step", "--lr_scheduler step"),
         "packing_style": (settings.batching_strategy == "packing", "--batching_strategy packing"),
         **{recipe: (recipe in named, f"--dataset {recipe}") for recipe in RECIPE_GROUPS},
@@ -118,7 +131,7 @@ def notices(settings: Settings, trains: bool = True) -> Iterator[str]:
     if settings.output_dir and settings.dist_checkpoint_root_folder:
         yield "--dist_checkpoint_root_folder has no effect beside --output_dir, which holds the checkpoints too."
     for name in sorted(settings.alpaca_dataset.model_fields_set - {"data_path"}):
-        yield f"--alpaca_dataset.{name} has no effect: 5% of the file is held out."
+        yield f"--alpaca_dataset.{name} has no effect: a part of the file is held out."
     for name in set(settings.disable_optimizations or ()) & set(get_args(RetiredOptimization)):
         yield f"--disable_optimizations {name} is no longer needed: the fast path does without it."
     if settings.grammar_dataset.data_path:
@@ -143,13 +156,33 @@ def _announced(origin: str, translated: Mapping[str, Any], stronger: Mapping[str
     return applied
 
 
-def _by_full_name(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def by_full_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Also from other tools' names."""
+    flat = list(_flattened(values))
+    return in_our_names(dict(zip(full_names(name for name, _ in flat), (value for _, value in flat), strict=True)))
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        is_one_value = name in ("dataset", "eval_dataset") or holds_json(name)
+        is_one_value = name in ("dataset", "eval_dataset", "train_dataset") or holds_json(name)
         if isinstance(value, Mapping) and not is_one_value:
-            yield from _by_full_name(value, f"{prefix}{name}.")
+            yield from _flattened(value, f"{prefix}{name}.")
         else:
-            yield full_name(f"{prefix}{name}"), value
+            yield f"{prefix}{name}", value
+
+
+def _implied_under_auto(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What a given flag needs. Without this it would be refused, before anything is chosen."""
+    if str(values.get("auto")).lower() not in ("true", "yes", "on", "1"):
+        return {}
+    of_adapters = ("lora_config.", "llama_adapter_config.", "peft_method", "from_peft_checkpoint", "quantization")
+    is_off = ("none", "false", "")
+    given = [
+        name for name, value in values.items() if not (isinstance(value, str | None) and str(value).lower() in is_off)
+    ]
+    implied: dict[str, Any] = {"use_peft": True} if any(name.startswith(of_adapters) for name in given) else {}
+    objective = "grpo" if "reward" in given else "distill" if "teacher_model" in given else None
+    return implied | ({"objective": objective} if objective else {})
 
 
 def _explain(error: ErrorDetails, schema: type[Section]) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from finetune.config.section import Names, Section, Text
+from finetune.errors import InputError
 
 
 def _quantization_name(value: Any) -> Any:
@@ -41,6 +42,7 @@ class ModelSettings(Section):
     """Model"""
 
     model_name: Text = Field(description="Hub id or folder of the model to tune, such as HuggingFaceTB/SmolLM2-135M")
+    revision: Text | None = Field(None, description="The Hub model's branch, tag or commit. A run records the commit")
     tokenizer_name: Text | None = Field(None, description="Hub id or folder of the tokenizer, if not the model's own")
     add_tokens: Tokens | None = Field(None, description="New tokens for the tokenizer. LoRA trains their rows too")
     use_peft: bool = Field(False, description="Train an adapter instead of all the weights")
@@ -72,6 +74,22 @@ class LoraSettings(Section):
     bias: Literal["none", "all", "lora_only"] = Field("none", description="Which of the model's biases to train too")
     task_type: Literal["CAUSAL_LM"] = Field("CAUSAL_LM", description="peft's task type")
     inference_mode: bool = Field(False, description="peft's switch to freeze the adapter; it must stay false")
+
+
+def lora_settings_of(config: Any) -> dict[str, Any]:
+    """From a `peft.LoraConfig`. An option that we have no setting for is refused, unless it is peft's default."""
+    if type(config).__name__ != "LoraConfig":
+        raise InputError(f"peft_config is a {type(config).__name__}. Give a peft.LoraConfig.")
+    given, usual = config.to_dict(), type(config)().to_dict()
+    known = {*LoraSettings.model_fields, "base_model_name_or_path", "revision", "peft_version"}
+    if others := [name for name in given if name not in known and given[name] != usual[name]]:
+        raise InputError(f"The LoraConfig sets {', '.join(others)}, which cannot be trained here. Leave that out.")
+    values = {
+        name: given[name] for name in LoraSettings.model_fields if given[name] is not None and name != "task_type"
+    }
+    if isinstance(targets := values.get("target_modules"), str) and targets != "all-linear":
+        raise InputError("The LoraConfig's target_modules is a pattern. Give a list of names, or all-linear.")
+    return values | ({"target_modules": sorted(targets)} if isinstance(targets, set) else {})
 
 
 class LlamaAdapterSettings(Section):

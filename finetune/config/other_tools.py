@@ -26,6 +26,7 @@ _RENAMED = {
     "train_micro_batch_size_per_gpu": "batch_size_training",
     "optimizer.params.lr": "lr",
     "optimizer.params.weight_decay": "weight_decay",
+    "optimizer.params.eps": "adam_epsilon",
     "scheduler.params.warmup_max_lr": "lr",
     "scheduler.params.warmup_num_steps": "warmup_steps",
     "scheduler.params.total_num_steps": "max_train_step",
@@ -71,8 +72,6 @@ _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR
 # The values that say what we do anyway.
 _ALREADY_SO: dict[str, list[Any]] = {
     "optimizer.type": ["AdamW", "Adam", "adamw", "adam"],
-    "optimizer.params.betas": [[0.9, 0.999]],
-    "optimizer.params.eps": [1e-8],
     "optimizer.params.adam_w_mode": [True],
     "scheduler.params.warmup_min_lr": [0],
     "scheduler.params.warmup_min_ratio": [0],
@@ -113,6 +112,8 @@ def deepspeed_settings(file: str, processes: int) -> dict[str, Any]:
     config = {key: value for key, value in _flattened(_read(file)) if value not in ("auto", None)}
     settings = {ours: config.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in config}
     settings |= _sharding(config) | _precision(file, config) | _batch(file, config, settings, processes)
+    if isinstance(betas := config.get("optimizer.params.betas"), list) and len(betas) == 2:
+        settings["adam_beta1"], settings["adam_beta2"] = config.pop("optimizer.params.betas")
     if (clipping := config.pop("gradient_clipping", None)) is not None:
         settings |= {"gradient_clipping": bool(clipping)} | (
             {"gradient_clipping_threshold": clipping} if clipping else {}

@@ -10,6 +10,7 @@ from finetune.config.model_settings import MODEL_GROUPS, ModelSettings
 from finetune.config.training_settings import (
     CheckpointSettings,
     DistributedSettings,
+    HubSettings,
     OptimisationSettings,
     OutputSettings,
     TrackingSettings,
@@ -40,15 +41,16 @@ _DTYPES = {"mixed_precision", "use_fp16", "model_dtype", "fsdp_config.pure_bf16"
 _OF_ROWS_LOSS = {"objective", "beta", "margin", "reference_model"}
 _OTHER_MODELS = {"reference_model", "teacher_model"}
 _REWARDS = {*RewardSettings.model_fields} - {"num_generations"}
+_CODE = {"custom_dataset.file", "formatting_func"}
 _CACHE = {"cache_dir", "cache_size"}
 _QUANTIZATION = {"quantization", "quantization_config.quant_type", "quantization_config.use_double_quant"}
 
 _FLAGS = {
-    # A stored run never chooses code to run, so `trust_remote_code` and `custom_dataset.file` have no role.
-    # Of its rewards, only the built-in ones are taken.
+    # A stored run never chooses code to run, so `trust_remote_code` and the flags of `_CODE` have no role.
+    # Of its rewards and metrics, only the built-in ones are taken.
     Role.MODEL: {*ModelSettings.model_fields, *_of_groups(*MODEL_GROUPS), "fsdp_config.dcp_path"}
     - {"trust_remote_code"},
-    Role.SOURCE: {*DataSettings.model_fields, *_of_groups(*RECIPE_GROUPS)} - {*_CACHE, "custom_dataset.file"},
+    Role.SOURCE: {*DataSettings.model_fields, *_of_groups(*RECIPE_GROUPS)} - {*_CACHE, *_CODE},
     Role.METHOD: _METHOD,
     Role.TOKENIZER: {"parse_special_tokens", "split_images"},
     # The saved template stands for `chat_template`, whose file may be gone, and holds its arguments.
@@ -60,6 +62,7 @@ _FLAGS = {
         *_REWARDS,
         "max_new_tokens",
         "generation_samples",
+        "metric",
     }
     - {"chat_template", "chat_template_kwargs"},
     Role.FIXED: {*_ROWS, *_METHOD, *_QUANTIZATION, "objective", "drop_last", "from_peft_checkpoint"}
@@ -98,7 +101,8 @@ _LOADING = {
 _SCORING = {
     *flags_with(Role.SOURCE | Role.SCORING) - {"dataset_weights"},
     *_CACHE,
-    *("custom_dataset.file", "chat_template", "chat_template_kwargs", "max_eval_step", "val_batch_size", "output_dir"),
+    *_CODE,
+    *("chat_template", "chat_template_kwargs", "max_eval_step", "val_batch_size", "output_dir"),
     *("fast_path", "micro_batch_tokens", "share_prefixes", "disable_optimizations"),
 }
 _ASKING_ROWS = {"dataset", "dataset_config", "encoding", "column_names", "skip_bad_rows", "ignore_columns"}
@@ -106,6 +110,8 @@ _ASKING = {*FormatSettings.model_fields} - {"long_rows", "ignore_columns", "reje
 _NOT_PLANNED = {
     *{*OutputSettings.model_fields, *CheckpointSettings.model_fields} - {"save_model", "save_steps"},
     *TrackingSettings.model_fields,
+    *HubSettings.model_fields,
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
     *_of_groups("wandb_config"),
     *("lr", "weight_decay", "lr_scheduler", "gamma", "gradient_clipping", "gradient_clipping_threshold"),
     *("margin", "distill_temperature", "distill_weight"),

@@ -23,6 +23,7 @@ from finetune.config.training_settings import (
     EvaluationSettings,
     ExecutionSettings,
     FsdpSettings,
+    HubSettings,
     OptimisationSettings,
     OutputSettings,
     TrackingSettings,
@@ -40,6 +41,7 @@ SECTIONS: tuple[type[Section], ...] = (
     EvaluationSettings,
     OutputSettings,
     CheckpointSettings,
+    HubSettings,
     TrackingSettings,
     DistributedSettings,
     ExecutionSettings,
@@ -52,7 +54,7 @@ GROUPS: dict[str, type[Section]] = {
     **RECIPE_GROUPS,
 }
 
-_ANSWERED_UNASKED = 8
+_ANSWERS_TO_SHOW, _ANSWERS_TO_SCORE, _LABELS_TO_SCORE = 8, 200, 1000
 
 
 # Each part of the code is handed the narrowest of these that has what it needs.
@@ -106,16 +108,19 @@ class SampleSettings(
         """In tokens. A prompt leaves room for its completion."""
         return self.context_length - (self.max_new_tokens if self.reads_prompts else 0)
 
-    @property
-    def answered_samples(self) -> int:
+    def answered_samples(self, of: int, has_labels: bool) -> int:
         """The loss of another objective says little of the answers, so some are shown unasked."""
-        is_open = self.objective != "sft" and "generation_samples" not in self.model_fields_set
-        return _ANSWERED_UNASKED if is_open else self.generation_samples
+        if "generation_samples" in self.model_fields_set:
+            return of if self.generation_samples == "all" else min(self.generation_samples, of)
+        if has_labels or self.metric or self.best_metric:
+            return min(_LABELS_TO_SCORE if has_labels else _ANSWERS_TO_SCORE, of)
+        return 0 if self.objective == "sft" else min(_ANSWERS_TO_SHOW, of)
 
 
 class Settings(
     AutomaticSettings,
     TrackingSettings,
+    HubSettings,
     CheckpointSettings,
     OutputSettings,
     RewardSettings,
@@ -132,6 +137,7 @@ class Settings(
     def python_objects(self) -> dict[str, Any]:
         """The settings that hold rows or functions, of which a dump has only the names."""
         held = {"dataset": self.sources, "eval_dataset": self.eval_sources, "reward": self.reward or ()}
+        held |= {"metric": self.metric or (), "formatting_func": (self.formatting_func or "",)}
         return {name: getattr(self, name) for name in held if not all(isinstance(each, str) for each in held[name])}
 
     @model_validator(mode="after")
@@ -170,6 +176,14 @@ class Settings(
         if (self.early_stopping_patience or self.final_model == "best") and not self.run_validation:
             flag = "--early_stopping_patience" if self.early_stopping_patience else "--final_model best"
             raise ValueError(f"{flag} goes by the evaluation loss. Leave it out, or turn --run_validation on.")
+        answers_none = "generation_samples" in self.model_fields_set and not self.generation_samples
+        if trains and (self.metric or self.best_metric) and (answers_none or not self.run_validation):
+            raise ValueError(
+                f"--{'metric' if self.metric else 'best_metric'} scores answers to evaluation rows, and "
+                f"{'--generation_samples 0' if answers_none else '--run_validation false'} leaves none. Drop one."
+            )
+        if self.push_to_hub and not self.save_model:
+            raise ValueError("--push_to_hub uploads the saved model. Leave out --save_model false.")
         if self.long_rows != "shorten" and self.row_style == "concat":
             raise ValueError("--packing_style concat has no rows that are too long. Leave out --long_rows.")
         if self.resume_from_checkpoint == "auto" and not self.run_folder:

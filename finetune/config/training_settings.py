@@ -1,10 +1,22 @@
 """The part of the schema that says how to train, on what hardware, and where the results go."""
 
+import math
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+)
 
+from finetune.config.answer_settings import BUILT_IN_METRICS, Functions
 from finetune.config.section import Bytes, Section, Text, split_commas
 
 
@@ -19,11 +31,27 @@ def _switch_name(value: Any) -> Any:
     return {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}.get(spelled, spelled)
 
 
+def _count_or_all(value: Any) -> int | str:
+    if str(value).lower() == "all":
+        return "all"
+    with suppress(ValidationError):
+        if not isinstance(value, bool):
+            return TypeAdapter(NonNegativeInt).validate_python(value)
+    raise ValueError("it should be a whole number of at least 0, or all")
+
+
+def _as_repository(name: str) -> str:
+    if name.lower() in ("true", "false") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise ValueError("it should name a repository, as in owner/name")
+    return name
+
+
 def _enum_member(value: Any) -> Any:
     """llama-cookbook's users write `ShardingStrategy.FULL_SHARD`, or pass that object."""
     return str(value).rpartition(".")[2].upper()
 
 
+Repository = Annotated[str, AfterValidator(_as_repository)]
 Switch = Annotated[Literal["auto", "true", "false"], BeforeValidator(_switch_name)]
 Strategy = Annotated[Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"], BeforeValidator(_enum_member)]
 CheckpointType = Annotated[Literal["SHARDED_STATE_DICT", "FULL_STATE_DICT"], BeforeValidator(_enum_member)]
@@ -40,6 +68,7 @@ Optimizations = Annotated[tuple[Literal[Optimization, RetiredOptimization], ...]
 class OptimisationSettings(Section):
     """Optimisation"""
 
+    auto: bool = Field(False, description="Choose all that is not given, from the model, the data and the hardware")
     objective: ObjectiveName = Field(
         "sft",
         description="What is learned. sft: the target tokens. dpo, ipo, simpo, orpo: to prefer chosen to rejected "
@@ -65,6 +94,9 @@ class OptimisationSettings(Section):
     )
     batch_size_training: int = Field(4, ge=1, description="Rows in one batch, for each data-parallel process")
     gradient_accumulation_steps: int = Field(1, ge=1, description="Batches in one optimizer step")
+    global_batch_size: int = Field(
+        0, ge=0, description="Rows in one optimizer step on any number of processes, in place of the two above"
+    )
     num_epochs: int = Field(3, ge=1, description="Passes over the training data")
     max_train_step: int = Field(0, ge=0, description="Stop after this many optimizer steps; 0 means no limit")
     optimizer: Literal["AdamW", "anyprecision", "adamw_8bit"] = Field(
@@ -72,11 +104,15 @@ class OptimisationSettings(Section):
     )
     lr: float = Field(1e-4, ge=0, description="AdamW's peak learning rate")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay, on every trained weight")
+    adam_beta1: float = Field(0.9, ge=0, lt=1, description="How much of the gradient's running mean a step keeps")
+    adam_beta2: float = Field(0.999, ge=0, lt=1, description="The same for the mean of its square")
+    adam_epsilon: float = Field(1e-8, gt=0, description="Is added to the root of that, before it divides the update")
     lr_scheduler: Literal["step", "cosine", "linear", "constant"] = Field(
         "step", description="How the rate falls: by gamma after each epoch, toward zero, or not at all"
     )
     gamma: float = Field(0.85, gt=0, description="The step schedule's factor")
     warmup_steps: int = Field(0, ge=0, description="Optimizer steps over which the rate rises to its peak")
+    warmup_ratio: float = Field(0.0, ge=0, le=1, description="The same, as a share of the run's steps")
     gradient_clipping: bool = Field(False, description="Clip the gradient's global norm")
     gradient_clipping_threshold: float = Field(1.0, gt=0, description="The norm to clip to")
     router_loss_weight: float = Field(
@@ -85,6 +121,9 @@ class OptimisationSettings(Section):
     seed: int = Field(
         42, ge=0, lt=2**63, description="Decides data order, hold-out, adapter weights, dropout and sampling"
     )
+
+    def warmup_of(self, total_steps: int) -> int:
+        return self.warmup_steps or math.ceil(round(self.warmup_ratio * total_steps, 6))
 
     @property
     def reads_pairs(self) -> bool:
@@ -117,13 +156,32 @@ class EvaluationSettings(Section):
     val_batch_size: int = Field(1, ge=1, description="The same as batch_size_training, for evaluation")
     max_eval_step: int = Field(0, ge=0, description="Evaluate at most this many batches; 0 means no limit")
     early_stopping_patience: int = Field(
-        0, ge=0, description="Stop after this many evaluations in a row without a lower loss; 0 never stops"
+        0, ge=0, description="Stop after this many evaluations in a row without a better one; 0 never stops"
     )
     final_model: Literal["last", "best"] = Field(
-        "last", description="The weights of the last step, or of the one with the lowest evaluation loss"
+        "last", description="The weights of the last step, or of the one with the best evaluation"
     )
-    generation_samples: int = Field(0, ge=0, description="Evaluation rows to answer before and after training")
+    metric: Functions | None = Field(
+        None, description=f"Scores for the answers: {', '.join(BUILT_IN_METRICS)} or path.py:function, which is run"
+    )
+    best_metric: Text | None = Field(
+        None, description="The best step is the one with the highest such metric, not the lowest loss, and is final"
+    )
+    generation_samples: Annotated[int | Literal["all"], PlainValidator(_count_or_all)] = Field(
+        0, description="Evaluation rows to answer before and after training. Labels, metrics and objectives bring some"
+    )
     max_new_tokens: int = Field(128, ge=1, description="The longest generated answer")
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.final_model == "best" if "final_model" in self.model_fields_set else bool(self.best_metric)
+
+
+class HubSettings(Section):
+    """Publishing"""
+
+    push_to_hub: Repository | None = Field(None, description="The Hub repository to upload the result and its card to")
+    hub_private: bool = Field(True, description="false makes a new repository public, and allows one that is")
 
 
 class OutputSettings(Section):

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from finetune.config.section import Names, Section, Text
-from finetune.config.training_settings import MixedPrecision
+from finetune.config.section import JsonObject, Names, Section, Text
+from finetune.config.training_settings import HubSettings, MixedPrecision
 
 _CHECKPOINT = "A run's folder, one of its checkpoints, or any model's folder or Hub id"
 
@@ -40,8 +40,28 @@ class GenerateSettings(Section):
 
     checkpoint: Text = Field(description=_CHECKPOINT)
     prompt: Text | None = Field(None, description="What to answer. Without it: each row of --dataset, or a chat")
+    output: Text | None = Field(
+        None, description="A new .csv or .jsonl file for the rows of --dataset with their answers"
+    )
     system: Text | None = Field(None, description="A system prompt, for all that have none")
     images: Names | None = Field(None, description="Image files that go with --prompt, or with a chat's first message")
+
+
+class SweepSettings(Section):
+    """finetune sweep, beside the flags of train"""
+
+    grid: JsonObject = Field(description='The values to try of each setting, as in {"lr": [1e-4, 1e-3], "r": [8, 32]}')
+    prune: bool = Field(True, description="Stop the worse trials early. false trains all of them to the end")
+
+
+class ServeSettings(Section):
+    """finetune serve"""
+
+    checkpoint: Text = Field(description="A run's folder, one of its checkpoints, or an export")
+    port: int = Field(8000, ge=1, le=65535, description="The port on 127.0.0.1")
+    device: Literal["auto", "cuda", "mps", "cpu"] = Field("auto", description="auto takes the first that is present")
+    model_name: Text | None = Field(None, description="Hub id or folder of the run's base model, if it has moved")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model")
 
 
 class ReportSettings(Section):
@@ -61,7 +81,7 @@ class CheckSettings(Section):
     as_json: bool = Field(False, alias="json", description="Print one JSON object")
 
 
-class ExportSettings(Section):
+class ExportSettings(HubSettings):
     """finetune export, instead of all of the above"""
 
     checkpoint: Text = Field(description="A run's folder, one of its checkpoints, or an earlier export")

@@ -18,6 +18,7 @@ from finetune.data.custom import CustomDataset
 from finetune.data.formats.preferences import PreferenceRecogniser
 from finetune.data.formats.prompts import PromptsRecogniser
 from finetune.data.formats.recognition import Recogniser
+from finetune.data.formatting import Formatted
 from finetune.data.locating import Located, check_flags_are_used, locate
 from finetune.data.prompt_format import PromptFormat
 from finetune.data.samples import Integers, Samples
@@ -25,6 +26,7 @@ from finetune.data.sources import Source
 from finetune.data.tokenizing.encoder import Encoder
 from finetune.data.tokenizing.vision import Vision
 from finetune.errors import InputError
+from finetune.grading.functions import load_function
 
 _HOLD_OUT_SHARE = 0.05
 _HOLD_OUT_MOST = 1000
@@ -116,12 +118,14 @@ class _Loader:
             self._recogniser = PreferenceRecogniser(settings, settings.objective)
         elif settings.reads_prompts:
             self._recogniser = PromptsRecogniser(settings)
+        self._formatting = settings.formatting_func and load_function(settings.formatting_func, "formatting_func")
         self._cache = TokenCache(settings.cache_dir, settings.cache_size)
         flags = {*FormatSettings.model_fields, "skip_bad_rows", "dataset_config", "encoding", "column_names"}
         choices = settings.model_dump_json(include=flags)
         self._recipe = (choices, f"{type(self._recogniser).__name__} {settings.reads_pairs}", encoder.identity())
 
     def part(self, source: Source) -> Part:
+        source = Formatted(source.name, source, self._formatting) if self._formatting else source
         conversion = Conversion(source, self._recogniser, self._encoder, self._settings.skip_bad_rows)
         store, report = self._cache.get((source.name, *self._recipe), source.content_digest(), conversion.run)
         return Part(report, Samples([store]))
@@ -129,17 +133,26 @@ class _Loader:
     def holding_out(self, part: Part, located: Located, entry: Any) -> Part:
         if located.validation:
             return part
-        aside = held_out(part.used.column("unit"), self._settings.seed, capped=name_of(entry) != "alpaca_dataset")
+        aside = held_out(
+            part.used.column("unit"),
+            self._settings.seed,
+            name_of(entry) != "alpaca_dataset",
+            self._settings.holdout_size,
+        )
         if not aside.any():
             return part
         return Part(part.report, part.used.select(np.flatnonzero(~aside)), part.used.select(np.flatnonzero(aside)))
 
 
-def held_out(units: Integers, seed: int, capped: bool) -> NDArray[np.bool_]:
+def held_out(units: Integers, seed: int, capped: bool, size: float | None = None) -> NDArray[np.bool_]:
     """For each sample, whether it is. A lone unit stays in training."""
     numbers = np.cumsum(np.diff(units, prepend=units[0]) != 0)
     total = int(numbers[-1]) + 1
     count = min(max(round(total * _HOLD_OUT_SHARE), 1), _HOLD_OUT_MOST if capped else total, total - 1)
+    if size and size >= total:
+        raise InputError(f"--holdout_size {size:g} leaves none of a source's {total:,} rows to train on. Lower it.")
+    if size:
+        count = min(int(size) if size >= 1 else max(round(total * size), 1), total - 1)
     return np.isin(numbers, np.random.default_rng(seed).permutation(total)[:count])
 
 

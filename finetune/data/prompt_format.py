@@ -72,6 +72,25 @@ def as_chat_template(prompts: tuple[Prompt, ...], has_bos: bool) -> str:
     )
 
 
+def serving_template(saved: PromptFormat, has_bos: bool) -> str:
+    """A chat template that asks as `generate` does: it also puts a user's turn into the run's own prompt."""
+    if saved.chat_template is None:
+        return as_chat_template((), has_bos)
+    before, _, after = (
+        saved.prompts[-1] if saved.is_chat and saved.prompts and len(saved.prompts[-1]) == 3 else ("",) * 3
+    )
+    if not (before or after):
+        return saved.chat_template
+    before, after = (json.dumps(text, ensure_ascii=False) for text in (before, after))
+    return (
+        "{%- set asked = namespace(messages=[]) -%}{%- for each in messages -%}\n"
+        "{%- if each['role'] == 'user' and each['content'] is string -%}\n"
+        "{%- set each = dict(each, content=" + before + " + each['content'] + " + after + ") -%}\n"
+        "{%- endif -%}{%- set asked.messages = asked.messages + [each] -%}\n"
+        "{%- endfor -%}{%- set messages = asked.messages %}\n" + saved.chat_template
+    )
+
+
 def template_date(given: str | None, run_began: str | None) -> str:
     """What a chat template takes for today."""
     return given or run_began or datetime.date.today().isoformat()

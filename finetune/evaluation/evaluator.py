@@ -23,7 +23,7 @@ from finetune.objectives.scoring import SequenceScorer
 from finetune.parallel.layout import Runner
 from finetune.parallel.world import World
 from finetune.tracking.progress import Tally
-from finetune.tracking.records import History
+from finetune.tracking.records import EvalRecord, History
 
 _SAMPLES_AT_ONCE = 32
 
@@ -75,13 +75,20 @@ class Evaluator:
     def answers(self) -> list[str]:
         return self.answering.answers()
 
-    def metrics(self, loss: float, figures: Mapping[str, float], answers: list[str]) -> dict[str, float]:
+    def record(self, step: int, between_chunks: Callable[[], None]) -> EvalRecord:
+        rows = self.answering.rows
+        loss, figures = self.loss(between_chunks)
+        if rows.metrics.best_key is None:
+            return EvalRecord(step, loss, figures)
+        return EvalRecord(step, loss, figures, rows.scores(self.answers()).summary().get(rows.metrics.best_key))
+
+    def metrics(self, loss: float, figures: Mapping[str, float], answers: list[str]) -> dict[str, Any]:
         """The content of eval_metrics.json."""
-        return summary(loss, figures, self.answering.scores(answers))
+        return summary(loss, figures, self.answering.rows.scores(answers))
 
     def comparison(self, history: History, answers: list[str]) -> dict[str, Any]:
         """The untrained model's scores and answers beside these. A run resumed with other rows may have none."""
-        rows = [self.answering.row(index) | {"after": answer} for index, answer in enumerate(answers)]
+        rows = [self.answering.rows.row(index) | {"after": answer} for index, answer in enumerate(answers)]
         before = history.answers_before[: len(rows)] if len(history.answers_before) >= len(rows) else []
         for row, answer in zip(rows, before, strict=False):
             row["before"] = answer

@@ -1,12 +1,13 @@
 """Scores of single samples, their means, and how sure a difference between two models is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.grading.rouge import rouge
+from finetune.grading.metrics import AnswerScores
 from finetune.tracking.records import with_perplexity
 
 Floats = NDArray[np.float64]
@@ -14,18 +15,9 @@ Floats = NDArray[np.float64]
 _RESAMPLES = 2000
 
 
-def answer_scores(answers: Sequence[str], references: Sequence[str]) -> dict[str, Floats]:
-    """For each answer, from 0 to 100: the F1 of its stemmed words, and whether it is the reference."""
-    if not answers:
-        return {}
-    pairs = list(zip(answers, references, strict=True))
-    scores = [rouge(*pair) | {"exact_match": pair[0] == pair[1]} for pair in pairs]
-    return {kind: np.array([100.0 * each[kind] for each in scores]) for kind in scores[0]}
-
-
-def summary(loss: float, figures: Mapping[str, float], of_answers: dict[str, Floats]) -> dict[str, float]:
+def summary(loss: float, figures: Mapping[str, float], of_answers: AnswerScores) -> dict[str, Any]:
     """The keys of eval_metrics.json."""
-    return with_perplexity(loss, figures) | {kind: float(scores.mean()) for kind, scores in of_answers.items()}
+    return with_perplexity(loss, figures) | of_answers.summary()
 
 
 @dataclass(frozen=True)
@@ -33,11 +25,11 @@ class Scores:
     losses: Floats  # each sample's, summed over its targets
     targets: Floats  # what that is divided by
     answers: list[str] = field(default_factory=list)
-    of_answers: dict[str, Floats] = field(default_factory=dict)
+    of_answers: AnswerScores = field(default_factory=lambda: AnswerScores({}, {}))
     figures: dict[str, float] = field(default_factory=dict)  # the objective's
     of_rows: dict[str, Floats] = field(default_factory=dict)  # the same for each sample, and NaN where it has none
 
-    def summary(self) -> dict[str, float]:
+    def summary(self) -> dict[str, Any]:
         return summary(float(self.losses.sum() / self.targets.sum()), self.figures, self.of_answers)
 
 
@@ -47,8 +39,8 @@ def differences(tuned: Scores, base: Scores, seed: int) -> dict[str, dict[str, f
     if np.array_equal(tuned.targets, base.targets):  # a reward may apply to one model's answer, and not to the other's
         counted = tuned.targets > 0
         found["eval_loss"] = _interval((tuned.losses - base.losses)[counted], tuned.targets[counted], seed)
-    for kind, scores in (tuned.of_rows | tuned.of_answers).items():
-        changes = scores - (base.of_rows | base.of_answers).get(kind, np.nan)
+    for kind, scores in (tuned.of_rows | tuned.of_answers.each).items():
+        changes = np.subtract(scores, (base.of_rows | base.of_answers.each).get(kind, np.nan))
         if len(changes := changes[~np.isnan(changes)]):
             found[kind] = _interval(changes, np.ones_like(changes), seed)
     return found

@@ -7,10 +7,9 @@ import numpy as np
 
 from finetune.build import BuiltModel
 from finetune.data.loader import BatchLoader, MediaLoader
-from finetune.data.samples import Samples
 from finetune.data.schedule import Batching, Schedule
 from finetune.data.tokenizing.vision import Media
-from finetune.evaluation.answering import HeldOutAnswers
+from finetune.evaluation.answering import HeldOutAnswers, HeldOutRows
 from finetune.evaluation.evaluator import sample_losses
 from finetune.evaluation.metrics import Scores
 from finetune.evaluation.preferences import log_probs_of, with_rewards
@@ -35,30 +34,29 @@ class Scored(NamedTuple):
 
 
 class StoredScorer:
-    def __init__(self, opened: Reopened, samples: Samples, rewards: Rewards | None) -> None:
+    def __init__(self, opened: Reopened, rows: HeldOutRows, rewards: Rewards | None) -> None:
         settings, vision = opened.settings, opened.encoder.vision
-        self.rows: list[dict[str, str]] = []  # the samples as text
-        self._opened, self._samples, self._rewards = opened, samples, rewards
+        self._opened, self._rows, self._samples, self._rewards = opened, rows, rows.samples, rewards
         self._objective = load_objective(settings) if settings.reads_preferences else None
         batching = Batching("padding", settings.context_length, _ROWS_AT_ONCE, False, None)
-        self._schedule = Schedule(samples.lengths, batching)
+        self._schedule = Schedule(rows.samples.lengths, batching)
         self._load_media = MediaLoader(vision, settings.recipe("custom_dataset")) if vision else None
 
     def of(self, built: BuiltModel, answers: bool = True) -> Scored:
         opened, samples, settings, world = self._opened, self._samples, self._opened.settings, self._opened.world
         generator = Generator(built.model, opened.encoder.tokenizer, opened.precision, world)
-        answering = HeldOutAnswers(samples, self._media, generator, settings, Sampling.of(settings, settings.seed))
-        self.rows = self.rows or [{"place": samples.where(at), **answering.row(at)} for at in range(len(samples))]
+        answering = HeldOutAnswers(self._rows, self._media, generator, Sampling.of(settings, settings.seed))
         if self._rewards:
             steps = opened.origin.run.get("plan", {}).get("steps", 1) if opened.origin else 1
             rollouts = Rollouts(generator, self._rewards, settings.max_new_tokens, steps)
-            return Scored(reward_scores(rollouts, samples, range(len(samples)), answering.sampling), {})
+            scores = reward_scores(rollouts, samples, range(len(samples)), answering.sampling)
+            return Scored(replace(scores, of_answers=self._rows.scores(scores.answers)), {})
         model, execution, length = built.model, usual_execution(settings, world.device), settings.context_length
         forward = choose_forward(
             model, model, opened.precision, samples, length, execution, world, opened.encoder.vision
         )
         said = answering.answers() if answers else []
-        scores = Scores(np.zeros(0), np.zeros(0), said, answering.scores(said))
+        scores = Scores(np.zeros(0), np.zeros(0), said, self._rows.scores(said))
         if isinstance(self._objective, Preference):
             loader = BatchLoader(samples, self._schedule, _ROWS_AT_ONCE, 0, world.data_rank, world.data_size)
             return Scored(

@@ -9,9 +9,12 @@ from typing import Any
 import yaml
 
 from finetune.config.dataset_names import listed
+from finetune.config.flags import as_flags
+from finetune.config.schema import Settings
 from finetune.config.verb_settings import ExportSettings
 from finetune.errors import InputError
 from finetune.export.gguf_file import GgufFile
+from finetune.export.hub import files_in, upload
 from finetune.export.ollama import modelfile, render
 from finetune.export.pretrained import (
     in_stored_form,
@@ -92,7 +95,9 @@ def _hf(trained: Trained, settings: ExportSettings, rules: list[Rule]) -> Write:
         plan |= unused_tensors(model, trained.base, plan)
     else:
         log.warning("The rules change names or shapes, so the export is not what plain transformers expects.")
-    return lambda folder: write_model(folder, model, plan, stream(plan), always_index=True)
+    return lambda folder: write_model(
+        folder, model, plan, stream(plan), always_index=True, revision=trained.base.revision
+    )
 
 
 def _adapter(trained: Trained, settings: ExportSettings) -> Write:
@@ -128,7 +133,9 @@ def model_card(trained: Trained, settings: ExportSettings, rules: list[Rule]) ->
         header["base_model"] = base
     sections = [f"---\n{yaml.safe_dump(header)}---", "# A fine-tuned model"]
     if trained.origin.run:
-        facts = {"base model": header.get("base_model", Path(base).name), **_training(trained)}
+        facts: dict[str, object] = {"base model": header.get("base_model", Path(base).name)}
+        facts |= {"revision": own} if (own := trained.origin.run["settings"].get("revision")) else {}
+        facts |= _training(trained)
         sections += ["## Training", _fenced(yaml.safe_dump(facts, sort_keys=False, allow_unicode=True), "yaml")]
     usage = _USAGE[settings.format].replace("text-generation", task)
     if task != "text-generation":
@@ -161,8 +168,11 @@ def _training(trained: Trained) -> dict[str, object]:
     }
     for earlier in origin.run.get("earlier_settings", ()):
         facts[f"up to step {earlier['until_step']}"] = earlier["settings"]
-    losses = {record["step"]: record["eval_loss"] for record in origin.records if "eval_loss" in record}
-    for label, step in {"evaluation loss before": 0, "evaluation loss": origin.steps}.items():
+    key, name = (
+        ("eval_reward", "held-out reward") if settings.get("objective") == "grpo" else ("eval_loss", "evaluation loss")
+    )
+    losses = {record["step"]: record[key] for record in origin.records if key in record}
+    for label, step in {f"{name} before": 0, name: origin.steps}.items():
         if step in losses:
             facts[label] = round(losses[step], 4)
     return facts
@@ -191,3 +201,18 @@ def _fenced(text: str, language: str) -> str:
     """Inside a fence that is longer than any in the text, nothing is Markdown or HTML."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.removesuffix(chr(10))}\n{fence}"
+
+
+def publish_run(folder: Path, names: list[str], repository: str, run: Settings) -> str:
+    """Upload these files of a run's final model, with its card. No record of the run's data goes along."""
+    kind: Any = "adapter" if "adapter_config.json" in names else "hf"
+    retry = {"checkpoint": str(folder), "format": kind, "output_dir": f"{folder}-export"}
+    settings = ExportSettings(**retry, trust_remote_code=run.trust_remote_code)
+    card = model_card(open_trained(open_run(str(folder)), settings), settings, [])
+    again = (
+        retry
+        | {"push_to_hub": repository}
+        | run.model_dump(include={"hub_private", "trust_remote_code"}, exclude_defaults=True)
+    )
+    command = f"finetune export {as_flags(again)}"
+    return upload(repository, files_in(folder, names) | {"README.md": card.encode()}, command)

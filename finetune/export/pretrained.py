@@ -99,9 +99,14 @@ def unused_tensors(model: PreTrainedModel, base: LoadingSettings, plan: LazyTens
 
 
 def write_model(
-    folder: Path, model: PreTrainedModel, plan: LazyTensors, tensors: Tensors, always_index: bool = False
+    folder: Path,
+    model: PreTrainedModel,
+    plan: LazyTensors,
+    tensors: Tensors,
+    always_index: bool = False,
+    revision: str | None = None,
 ) -> None:
-    """`model` gives the configs, and `plan` has a tied weight once."""
+    """`revision` is that of the base. `model` gives the configs, and `plan` has a tied weight once."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     floats = (lazy.meta for lazy in plan.values() if lazy.meta.is_floating_point() and lazy.meta.element_size() > 1)
@@ -119,15 +124,15 @@ def write_model(
     add_version_4_keys(folder / "config.json")
     model.generation_config.save_pretrained(folder)
     if idle_modules(model):
-        _copy_processor(str(model.config.name_or_path), folder)
+        _copy_processor(str(model.config.name_or_path), revision, folder)
     write_shards(folder, plan, tensors, always_index)
 
 
-def _copy_processor(base: str, folder: Path) -> None:
+def _copy_processor(base: str, revision: str | None, folder: Path) -> None:
     """A run on text never loads it, and the model needs it to see and hear as before."""
     try:
         for name in _PROCESSOR_FILES:
-            if found := optional_file(base, name):
+            if found := optional_file(base, name, revision):
                 (folder / name).write_bytes(Path(found).read_bytes())
     except OSError as error:
         log.warning(f"Copy {' and '.join(_PROCESSOR_FILES[:2])} from {base} to the model: {first_line(error)}")
@@ -281,7 +286,13 @@ def save_final_model(
                         write_adapter(staging, model, plan, tensors)
                     else:
                         unused = unused_tensors(model, base, plan) if base else {}
-                        write_model(staging, model, plan | unused, chain(tensors, stream(unused)))
+                        write_model(
+                            staging,
+                            model,
+                            plan | unused,
+                            chain(tensors, stream(unused)),
+                            revision=base.revision if base else None,
+                        )
                 finally:
                     deque(tensors, maxlen=0)  # every rank takes part in every gather, even after a failed write
                 before_moving(staging)

@@ -26,6 +26,7 @@ from finetune.model.loading import (
     check_coverage,
     fit_to_tokenizer,
     grown,
+    hub_revision,
     load_config,
     load_processor,
     load_tokenizer,
@@ -184,7 +185,7 @@ def open_trained(origin: StoredRun, settings: ExportSettings) -> Trained:
         lora_config(base.lora_config) if base.use_peft else None
     ):  # older checkpoints have only settings
         check_rows_exist(adapter, tokenizer)
-        adapter.base_model_name_or_path = model_location(base)
+        adapter.base_model_name_or_path, adapter.revision = model_location(base), hub_revision(base)
         with loading("adapter", str(origin.path)):
             adapted = add_adapter(transformer, adapter)
     return Trained(origin, base, base_dtype, transformer, adapted, tokenizer, processor, stored_rows)
@@ -237,6 +238,7 @@ def _base_settings(origin: StoredRun, adapter: PeftConfig | None, settings: Expo
             name: stored[name] for name in stored if name.startswith(("use_peft", "quantization", "fsdp_config"))
         }
         values["model_name"] = adapter.base_model_name_or_path or stored.get("model_name")
+        values["revision"] = adapter.revision
     elif settings.model_name:
         raise InputError(f"{origin.path} holds a whole model, which needs no base. Leave out --model_name.")
     else:
@@ -244,6 +246,8 @@ def _base_settings(origin: StoredRun, adapter: PeftConfig | None, settings: Expo
     if not settings.tokenizer_name and (tokenizer := origin.saved_tokenizer()):
         values["tokenizer_name"] = str(tokenizer)
     values |= settings.model_dump(include={"model_name", "tokenizer_name", "trust_remote_code"}, exclude_none=True)
+    if settings.model_name not in (None, stored.get("model_name")):
+        values.pop("revision", None)
     if not values["model_name"]:
         raise InputError(f"The adapter in {origin.path} does not name its base model. Give it as --model_name.")
     # Every model allows padding.

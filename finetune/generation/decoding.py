@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessorList
+from torch.nn import functional
+from transformers import Cache, DynamicLayer, GenerationConfig, LogitsProcessorList
 
 from finetune.data.micro_batches import sent
 from finetune.data.prompt_format import token_ids
 from finetune.errors import TrainingError
 from finetune.generation.sampling import NOT_FINITE, Key, Sampling
 from finetune.private_apis import for_next_token
+
+_ROOM_AT_ONCE = 64  # tokens
 
 
 class Completion(NamedTuple):
@@ -54,6 +57,8 @@ class Decoding:
             if not count and len(logits) < len(in_batch):  # each prompt was computed once
                 rows = _select(self.prompt_rows, model_kwargs, logits.device)
                 input_ids, logits = input_ids[rows], logits[rows]
+            if not count and self.selects_rows:
+                _make_room(model_kwargs)
             scores = processors(input_ids, logits_processor(input_ids, logits))  # type: ignore[arg-type]
             chosen = self.sampling.choose(scores, [streams[each] for each in in_batch])
             for sequence, token in zip(in_batch, chosen.tolist(), strict=True):
@@ -84,3 +89,37 @@ def _select(rows: Sequence[int], model_kwargs: dict[str, Any], device: torch.dev
         elif isinstance(value, Tensor) and value.ndim > 1:
             model_kwargs[name] = value.index_select(-2, index)  # positions may have an axis before the batch's
     return index
+
+
+def _make_room(model_kwargs: dict[str, Any]) -> None:
+    for cache in (value for value in model_kwargs.values() if isinstance(value, Cache)):
+        cache.layers = [
+            _RoomyLayer(each) if type(each) is DynamicLayer and each.is_initialized else each for each in cache.layers
+        ]
+
+
+class _RoomyLayer(DynamicLayer):
+    """transformers' own layer copies all of its keys and values for each new token. This one has room to write in."""
+
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, layer: DynamicLayer) -> None:
+        vars(self).update(vars(layer))
+        self._buffers = [self.keys, self.values]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, count = self.keys.shape[-2], key_states.shape[-2]
+        if start + count > self._buffers[0].shape[-2]:
+            self._buffers = [functional.pad(each, (0, 0, 0, count + _ROOM_AT_ONCE)) for each in self._buffers]
+        for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
+            buffer.narrow(-2, start, count).copy_(states)
+        self._show(start + count)
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._buffers = [each.index_select(0, beam_idx) for each in self._buffers]
+        self._show(self.keys.shape[-2])
+
+    def _show(self, length: int) -> None:
+        self.keys, self.values = (each.narrow(-2, 0, length) for each in self._buffers)

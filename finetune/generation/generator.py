@@ -85,7 +85,10 @@ class Generator:
         """Give their `rows` and a `tally` if these are a part of the questions."""
         requests = list(map(Request, questions, map(Key, range(len(questions)) if rows is None else rows)))
         tally = tally or Tally(len(questions), "prompts answered")
-        return [self.text(each.tokens) for each in self.complete(requests, max_new_tokens, sampling, tally.add)]
+        return [
+            answer_text(self.tokenizer, each.tokens)
+            for each in self.complete(requests, max_new_tokens, sampling, tally.add)
+        ]
 
     def answer(
         self, request: Request, max_new_tokens: int, sampling: Sampling, show: Callable[[str], None] | None = None
@@ -94,10 +97,7 @@ class Generator:
         pieces = _Pieces(self.tokenizer, show or (lambda _: None))
         [completion] = self._undealt()._decode([request], max_new_tokens, sampling, pieces.add)  # noqa: SLF001
         pieces.end()  # type: ignore[no-untyped-call]
-        return self.text(completion.tokens)
-
-    def text(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
+        return answer_text(self.tokenizer, completion.tokens)
 
     def _undealt(self) -> "Generator":
         return replace(self, world=World(0, 1, self.world.device))
@@ -187,6 +187,10 @@ def _dealt(requests: Sequence[Request], ranks: int) -> list[list[int]]:
         of_rows.setdefault(request.key.row, []).append(index)
     groups = sorted(of_rows.values(), key=lambda group: len(requests[group[0]].question.tokens))
     return [[index for group in groups[rank::ranks] for index in group] for rank in range(ranks)]
+
+
+def answer_text(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
 
 def prompt_text(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:

@@ -14,7 +14,7 @@ from finetune.errors import InputError, TrainingError
 from finetune.generation.generator import Generator, Request, prompt_text
 from finetune.generation.sampling import Key, Sampling
 from finetune.grading.functions import Answered
-from finetune.grading.rewards import Reward, Rewards, answer_text
+from finetune.grading.rewards import Reward, Rewards, cell_text
 
 _ROWS_TRIED = 3
 _NO_ANSWER = "I do not know."
@@ -122,4 +122,4 @@ def try_rewards(
 def reference_of(columns: dict[str, Any]) -> str:
     """The row's answer, or the first of several. Empty if it has none."""
     answer = columns.get("answer")
-    return answer_text(answer[0] if isinstance(answer, list) and answer else answer)
+    return cell_text(answer[0] if isinstance(answer, list) and answer else answer)

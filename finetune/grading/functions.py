@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from finetune.config.answer_settings import function_name
 from finetune.config.dataset_names import exists, expanded, split_function
 from finetune.errors import InputError, TrainingError
-from finetune.user_code import beside, explained, failure_in, run_file
+from finetune.user_code import beside, explained, failure_in, failure_of, run_file
 
 
 class Answered(NamedTuple):
@@ -41,6 +41,7 @@ class ScoringFunction:
     def __init__(self, function: Callable[..., Any], kind: str, name: str = "", file: Path | None = None) -> None:
         """`kind` is what messages call it."""
         self.name = name or function_name(function)
+        self.scores_each = True  # until a metric returns one number for all
         self._function, self._kind, self._file = function, kind, file
         if hasattr(function, "state_dict"):
             raise InputError(f"--{kind} takes functions, and {self.name} is a model. Give a function that calls it.")
@@ -87,9 +88,10 @@ class ScoringFunction:
                 if inspect.iscoroutine(returned):
                     returned = asyncio.run_coroutine_threadsafe(returned, _event_loop(os.getpid())).result()
         except (Exception, SystemExit) as error:
-            code = getattr(getattr(self._function, "func", self._function), "__code__", None)
-            file = str(self._file or (code.co_filename if code else self.name))
-            raise _Fault(f"{failure_in(file, error)}\nCorrect the function, or the row.") from error
+            failure = failure_in(str(self._file), error) if self._file else failure_of(self._function, error)
+            raise _Fault(f"{failure}\nCorrect the function, or the row.") from error
+        if self._kind == "metric" and (isinstance(returned, int | float) or getattr(returned, "ndim", None) == 0):
+            returned, self.scores_each = [returned] * len(answered), False
         finite = {name: value for name, value in logged.items() if math.isfinite(value)}
         return [
             Grade(value, {name: own[at] for name, own in extras.items() if len(own) == len(answered)}, finite)
@@ -149,25 +151,14 @@ def load_functions(
 ) -> list[ScoringFunction]:
     """For callables, built-in names and `path.py:function`. Each file is run once, and no two get the same name."""
 
-    @functools.cache
-    def module_of(path: Path) -> Any:
-        with explained(path):
-            return run_file(path, f"finetune_{kind}_{path.stem}")
+    module_of = functools.cache(functools.partial(_module, kind))
 
     def loaded(entry: Any) -> ScoringFunction:
         if callable(entry):
             return ScoringFunction(entry, kind)
         if entry in names:
             return ScoringFunction(built_in(entry), kind, entry)
-        file, name = split_function(entry, kind)
-        if not (exists(file) and (path := expanded(file).absolute()).is_file()):
-            nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(entry, names, n=1))
-            raise InputError(
-                f"--{kind} {entry} is not built in, and {file} is not a file.{nearest} "
-                f"Give path.py:function, or one of: {', '.join(names)}."
-            )
-        if not callable(function := getattr(module_of(path), name, None)):
-            raise InputError(f"{file} has no function {name}. Give --{kind} {file}:NAME, with the name of yours.")
+        function, name, path = _in_file(entry, kind, names, module_of)
         return ScoringFunction(function, kind, name, path)
 
     functions, taken = list(map(loaded, given)), set[str]()
@@ -175,3 +166,23 @@ def load_functions(
         function.name += f"_{number}" if function.name in taken else ""
         taken.add(function.name)
     return functions
+
+
+def load_function(entry: Any, flag: str) -> Any:
+    return entry if callable(entry) else _in_file(entry, flag, (), functools.partial(_module, flag))[0]
+
+
+def _in_file(entry: str, flag: str, names: Collection[str], module_of: Callable[[Path], Any]) -> tuple[Any, str, Path]:
+    file, name = split_function(entry, flag)
+    if not (exists(file) and (path := expanded(file).absolute()).is_file()):
+        nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(entry, names, n=1))
+        others = f", or one of: {', '.join(names)}" if names else ""
+        raise InputError(f"--{flag} {entry} names no file.{nearest} Give path.py:function{others}.")
+    if not callable(function := getattr(module_of(path), name, None)):
+        raise InputError(f"{file} has no function {name}. Give --{flag} {file}:NAME, with the name of yours.")
+    return function, name, path
+
+
+def _module(flag: str, path: Path) -> Any:
+    with explained(path):
+        return run_file(path, f"finetune_{flag}_{path.stem}")

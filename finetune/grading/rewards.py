@@ -62,12 +62,12 @@ _COMPARISONS: dict[str, Callable[[str, str], float | None]] = {
 
 def _best_match(compare: Callable[[str, str], float | None], completion: Any, answer: Any) -> float | None:
     """A list holds several right answers."""
-    references = filter(None, map(answer_text, answer if isinstance(answer, list) else [answer]))
+    references = filter(None, map(cell_text, answer if isinstance(answer, list) else [answer]))
     scores = (compare(_text(completion), reference) for reference in references)
     return max((score for score in scores if score is not None), default=None)
 
 
-def answer_text(cell: Any) -> str:
+def cell_text(cell: Any) -> str:
     return "" if cell is None else cell.strip() if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
 
 

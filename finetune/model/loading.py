@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from transformers.utils.hub import cached_file
 from finetune.config.dataset_names import expanded
 from finetune.config.schema import LoadingSettings
 from finetune.data.prompt_format import FILE_NAME as PROMPT_FORMAT_FILE
+from finetune.data.prompt_format import token_ids
 from finetune.data.tokenizing.vision import Vision
 from finetune.errors import InputError, first_line
 from finetune.model.architectures import (
@@ -53,7 +54,7 @@ def load_config(settings: LoadingSettings) -> PretrainedConfig:
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote, or a Hub id.")
     with loading("config", name):
-        config: PretrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        config: PretrainedConfig = AutoConfig.from_pretrained(name, **_options(name, settings))
     if sees_images(config) and settings.batching_strategy == "packing":
         raise InputError(f"{name} is a vision model, whose rows cannot be packed. Use --batching_strategy padding.")
     text = config.get_text_config() if is_multimodal(config) else config
@@ -93,9 +94,7 @@ def load_tokenizer(settings: LoadingSettings) -> PreTrainedTokenizerBase:
 def saved_tokenizer(name: str, settings: LoadingSettings) -> PreTrainedTokenizerBase:
     name = _location(name)
     with loading("tokenizer", name):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=settings.trust_remote_code
-        )
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, **_options(name, settings))
     # Without its files, transformers may hand back a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{name} has no tokenizer files. Say where they are with --tokenizer_name.")
@@ -109,7 +108,7 @@ def load_model(settings: LoadingSettings, config: PretrainedConfig, dtype: torch
             name,
             config=config,
             dtype=dtype,
-            trust_remote_code=settings.trust_remote_code,
+            **_options(name, settings),
             use_kernels=False,  # by default it fetches code from the Hub, and runs that in place of some layers
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
@@ -141,7 +140,7 @@ def check_coverage(origin: str, missing: Collection[str], misshapen: Collection[
 def model_files(settings: LoadingSettings) -> list[Path]:
     name = model_location(settings)
     with loading("weights", name):
-        return weight_files(name)
+        return weight_files(name, hub_revision(settings))
 
 
 def base_files(settings: LoadingSettings) -> list[Path]:
@@ -149,7 +148,7 @@ def base_files(settings: LoadingSettings) -> list[Path]:
     dcp_path, name = settings.fsdp_config.dcp_path, model_location(settings)
     files = sorted(expanded(dcp_path).glob("*.distcp")) if dcp_path else model_files(settings)
     with loading("weights", name):
-        return [Path(str(cached_file(name, "config.json"))), *files]
+        return [Path(str(cached_file(name, "config.json", revision=hub_revision(settings)))), *files]
 
 
 def has_weights_at_hand(settings: LoadingSettings) -> bool:
@@ -157,7 +156,11 @@ def has_weights_at_hand(settings: LoadingSettings) -> bool:
     name = model_location(settings)
 
     def local(file: str) -> str | None:
-        found = str(Path(name, file)) if Path(name).is_dir() else try_to_load_from_cache(name, file)
+        found = (
+            str(Path(name, file))
+            if Path(name).is_dir()
+            else try_to_load_from_cache(name, file, revision=settings.revision)
+        )
         return found if isinstance(found, str) and Path(found).is_file() else None
 
     index = local("model.safetensors.index.json")
@@ -203,6 +206,38 @@ def model_location(settings: LoadingSettings) -> str:
     return _location(settings.model_name)
 
 
+def hub_revision(settings: LoadingSettings) -> str | None:
+    return None if expanded(settings.model_name).is_dir() else settings.revision
+
+
+def _options(name: str, settings: LoadingSettings) -> dict[str, Any]:
+    revision = hub_revision(settings) if name == settings.model_name else None
+    return {"trust_remote_code": settings.trust_remote_code} | ({"revision": revision} if revision else {})
+
+
+def hub_commit(settings: LoadingSettings) -> str | None:
+    """The one that --revision means now. None for a folder."""
+    if expanded(name := settings.model_name).is_dir():
+        return None
+    with loading("config", name):
+        # The Hub's cache keeps a revision's files in a folder that is named after its commit.
+        return Path(str(cached_file(name, "config.json", revision=settings.revision))).parent.name
+
+
+def own_generation_config(settings: LoadingSettings) -> GenerationConfig | None:
+    with suppress(OSError):
+        return GenerationConfig.from_pretrained(model_location(settings), revision=hub_revision(settings) or "main")
+    return None
+
+
+def own_stop_tokens(settings: LoadingSettings, config: PretrainedConfig) -> set[int]:
+    generation = own_generation_config(settings)
+    return {
+        *token_ids(config.get_text_config().eos_token_id),
+        *token_ids(generation.eos_token_id if generation else None),
+    }
+
+
 def _location(name: str) -> str:
     """A Hub id as it is, and a folder by a path that an adapter's config can name from anywhere."""
     folder = expanded(name)
@@ -213,7 +248,7 @@ def load_processor(settings: LoadingSettings, tokenizer: PreTrainedTokenizerBase
     """It shares the tokenizer, which gets its chat template."""
     name = model_location(settings)
     with loading("processor", name):
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        processor = AutoProcessor.from_pretrained(name, **_options(name, settings))
     if not hasattr(processor, "image_processor"):
         raise InputError(f"{name} has no image processor. Save its processor there too, with save_pretrained.")
     processor.tokenizer = tokenizer
@@ -269,6 +304,8 @@ def _explanation(error: BaseException, part: str, name: str) -> str:
         return f"{first_line(error)}\nThe folder should hold all that save_pretrained writes, undamaged."
     if caused_by(hub.GatedRepoError):
         return f"it is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+    if caused_by(hub.RevisionNotFoundError):
+        return "it has no such branch, tag or commit. Correct --revision."
     if caused_by(hub.RepositoryNotFoundError, hub.HFValidationError):
         return "no folder and no Hub model has that name. Check the spelling; for a private model, run `hf auth login`."
     refusals = [cause.response.status_code for cause in causes if isinstance(cause, hub.HfHubHTTPError)]

@@ -3,19 +3,18 @@
 import copy
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from finetune.config.dataset_names import expanded
 from finetune.config.schema import LoadingSettings
 from finetune.errors import InputError
 from finetune.model.architectures import auto_class, own_attention, saved_names
-from finetune.model.loading import check_coverage, grown, loading, model_files, model_location
+from finetune.model.loading import check_coverage, grown, loading, model_files, model_location, own_generation_config
 from finetune.model.stored_forms import assemblies, is_mxfp4
 from finetune.parallel.layout import local_part
 from finetune.private_apis import expected_leftovers, note_stored_names
@@ -33,8 +32,21 @@ def empty_model(settings: LoadingSettings, config: PretrainedConfig, dtype: torc
             config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **own_attention(config)
         )
     model.tie_weights()  # init_empty_weights unties them
-    with suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(model_location(settings))
+    model.generation_config = own_generation_config(settings) or model.generation_config
+    return model
+
+
+def on_tensors(
+    settings: LoadingSettings, config: PretrainedConfig, dtype: torch.dtype, tensors: Mapping[str, torch.Tensor]
+) -> PreTrainedModel:
+    """A new model that shares the memory of another's weights, wherever their dtype is the one that it needs."""
+    model = empty_model(settings, config, dtype)
+    own = model.state_dict(keep_vars=True)
+    names = {tensor: name for name, tensor in own.items()}  # one for each tied weight
+    made = {tensor: tensors[name].detach().to(tensor.dtype) for tensor, name in names.items()}
+    made |= {old: nn.Parameter(new, old.requires_grad) for old, new in made.items() if isinstance(old, nn.Parameter)}
+    model.load_state_dict({name: made[tensor] for name, tensor in own.items()}, assign=True)
+    model.name_or_path = model.config.name_or_path
     return model
 
 
@@ -71,7 +83,7 @@ class InModelsForm:
         for name, target in targets.items():
             if name in self._assemblies and local_part(target).numel():
                 first = local_region(target)[0].start or 0
-                self._assemblies[name].fill(local_part(target), first, partial(_whole, self._source))
+                self._assemblies[name].fill(local_part(target), first, partial(whole_tensor, self._source))
 
 
 def match_weights(model: PreTrainedModel, source: WeightSource, origin: str) -> dict[str, str]:
@@ -94,7 +106,7 @@ def match_weights(model: PreTrainedModel, source: WeightSource, origin: str) -> 
         unused=[name for name in source.shapes if name not in used and not leftover.search(name)],
     )
     for tensor, found in stored.items():
-        if len(found) > 1 and not torch.equal(*(_whole(source, name, tensor.dtype) for name in found[:2])):
+        if len(found) > 1 and not torch.equal(*(whole_tensor(source, name, tensor.dtype) for name in found[:2])):
             raise InputError(
                 f"The config of {origin} ties {found[0]} to {found[1]}, and its files hold different values. "
                 "Set tie_word_embeddings to false in config.json."
@@ -111,11 +123,11 @@ def materialise(
     targets = {stored: tensors[name] for name, stored in stored_names.items() if name in tensors}
     for stored in [stored for stored, target in targets.items() if source.shapes[stored] != target.shape]:
         target = targets.pop(stored)
-        assign(target, grown(_whole(source, stored, target.dtype), len(target)))
+        assign(target, grown(whole_tensor(source, stored, target.dtype), len(target)))
     source.load_into(targets)
     for name, layer in model.named_modules():
         if isinstance(layer, Quantised):  # one weight at a time, and whole, since its scales span the shards
-            weight = _whole(source, stored_names[layer.packing.weight_name(name)], layer.packing.dtype)
+            weight = whole_tensor(source, stored_names[layer.packing.weight_name(name)], layer.packing.dtype)
             assign(layer.packed, layer.packing.pack(weight.to(device)))
 
 
@@ -133,7 +145,7 @@ def _allocate(model: nn.Module, home: torch.device, device: torch.device) -> Non
         setattr(model.get_submodule(owner), attribute, tensor)
 
 
-def _whole(source: WeightSource, name: str, dtype: torch.dtype) -> torch.Tensor:
+def whole_tensor(source: WeightSource, name: str, dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.empty(source.shapes[name], dtype=dtype)
     source.load_into({name: tensor})
     return tensor

@@ -54,6 +54,11 @@ class Reopened:
     def prompt_format(self) -> PromptFormat | None:
         return self.origin.prompt_format if self.origin else None
 
+    @property
+    def asking_format(self) -> PromptFormat:
+        """A model that no run wrote is asked in its chat template, if it has one."""
+        return self.prompt_format or PromptFormat(name="", is_chat=self.encoder.template is not None, stop_tokens=())
+
     def tuned(self) -> BuiltModel:
         origin = self.origin
         if origin and self.base and (origin.is_checkpoint or self.settings.use_peft):
@@ -133,6 +138,8 @@ def _stored_settings(origin: StoredRun | None, flags: Mapping[str, Any]) -> dict
     if origin and origin.run:
         as_before = flags_to_read_as_before(origin.run)
         values |= {name: as_before[name] for name in as_before if Role.SOURCE in roles or name != "ignore_columns"}
+    if flags.get("model_name", values.get("model_name")) != values.get("model_name"):
+        values.pop("revision", None)
     if "reward" in flags and len(as_functions(flags["reward"])) != len(values.get("reward_weights", ())):
         values.pop("reward_weights", None)
     if flags.keys() & _COLUMN_FLAGS:
@@ -154,13 +161,15 @@ def _models(
     """The settings of the tuned model, and of its base if there is one."""
     first_adapter = values.get("from_peft_checkpoint")
     plain = {name: value for name, value in values.items() if name not in flags_with(Role.MODEL)}
-    plain |= {name: flags[name] for name in flags.keys() & {"tokenizer_name"}}
+    plain |= {name: flags[name] for name in flags.keys() & {"tokenizer_name", "revision"}}
     plain |= {name: value for name, value in values.items() if name.startswith("quantization")}
     if origin and "tokenizer_name" not in flags and (tokenizer := origin.saved_tokenizer()):
         values = values | {"tokenizer_name": str(tokenizer)}
     if origin and (adapter_base := _adapter_base(origin)):
         values = {"model_name": adapter_base} | values | {"use_peft": True, "from_peft_checkpoint": str(origin.path)}
-    shared = values.keys() & {"model_name", "tokenizer_name", "fsdp_config.dcp_path"}
+        if "model_name" not in flags and (revision := getattr(origin.adapter(), "revision", None)):
+            values = {"revision": revision} | values
+    shared = values.keys() & {"model_name", "revision", "tokenizer_name", "fsdp_config.dcp_path"}
     base = plain | {name: values[name] for name in shared} if "model_name" in values else None
     if base and first_adapter and origin and _compares_with_start(origin):
         base |= {"use_peft": True, "from_peft_checkpoint": first_adapter}

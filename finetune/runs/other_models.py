@@ -8,7 +8,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from finetune.config.data_settings import FormatSettings
 from finetune.config.dataset_names import expanded
-from finetune.config.flags import flat_values, nested_values
+from finetune.config.flags import given_values, nested_values
 from finetune.config.load import validated
 from finetune.config.roles import Role, flags_with
 from finetune.config.schema import Settings
@@ -32,7 +32,7 @@ def starting_from_a_run(settings: Settings) -> tuple[Settings, PromptFormat | No
     """
     if settings.objective == "sft" or (origin := _run_in(settings.model_name)) is None:
         return settings, None
-    given, saved = _given(settings), origin.prompt_format
+    given, saved = given_values(settings), origin.prompt_format
     values = _with_adapter(origin)
     if values and (given.get("use_peft") is False or settings.from_peft_checkpoint):
         raise InputError(
@@ -52,7 +52,7 @@ def starting_from_a_run(settings: Settings) -> tuple[Settings, PromptFormat | No
 
 def reference_settings(settings: Settings) -> Settings:
     """Those that build --reference_model, quantised and laid out as the trained model is."""
-    kept = {name: value for name, value in _given(settings).items() if name.startswith("quantization")}
+    kept = {name: value for name, value in given_values(settings).items() if name.startswith("quantization")}
     return _another(settings, str(settings.reference_model), kept)
 
 
@@ -113,18 +113,15 @@ def _with_adapter(origin: StoredRun) -> dict[str, Any]:
     origin.check_base_exists(base)
     stored = origin.settings(Role.MODEL | Role.TOKENIZER)
     kept = {name: stored[name] for name in stored if name.startswith(("quantization", "tokenizer_name", "parse_"))}
+    kept |= {"revision": adapter.revision} if adapter.revision else {}
     return kept | {"model_name": base, "use_peft": True, "from_peft_checkpoint": str(origin.path)}
 
 
 def _another(settings: Settings, name: str, changes: dict[str, Any]) -> Settings:
     dropped = flags_with(Role.MODEL) | {"offload_embeddings", "activation_checkpointing", *FormatSettings.model_fields}
-    values = {key: value for key, value in _given(settings).items() if key not in dropped} | {"model_name": name}
+    values = {key: value for key, value in given_values(settings).items() if key not in dropped} | {"model_name": name}
     values |= _with_adapter(origin) if (origin := _run_in(name)) else {}
     return _settings(values | changes, trains=False)
-
-
-def _given(settings: Settings) -> dict[str, Any]:
-    return flat_values(settings.model_dump(exclude_unset=True)) | settings.python_objects
 
 
 def _settings(values: dict[str, Any], trains: bool = True) -> Settings:

@@ -30,14 +30,16 @@ from finetune.weights.reading import DcpReader
 log = logging.getLogger(__name__)
 
 
-_BATCH_FLAGS = ("batch_size_training", "gradient_accumulation_steps")
+_BATCH_FLAGS = ("batch_size_training", "gradient_accumulation_steps", "global_batch_size")
 _UNREMARKABLE = ("resume_from_checkpoint", "output_dir", "overwrite_output_dir", "deepspeed", *_BATCH_FLAGS)
 _REMEDY = "Go back to that, or start a new run in another --output_dir."
 
 
 def global_batch(settings: Settings, processes: int, checkpoint: Checkpoint | None) -> int:
     """The rows in a step. A resumed run keeps its own, however many data-parallel processes there are now."""
-    asked = settings.batch_size_training * settings.gradient_accumulation_steps * processes
+    asked = (
+        settings.global_batch_size or settings.batch_size_training * settings.gradient_accumulation_steps * processes
+    )
     if checkpoint is None:
         return asked
     saved = checkpoint.manifest.run
@@ -191,7 +193,7 @@ def bring_best_along(resumed: Path, folder: Path, history: History) -> None:
 
 def return_to_best(folder: Path, history: History, state: TrainingState, world: World) -> int:
     """Give the model the weights of the best step that still has them, and return that step."""
-    ranked = history.steps_by_eval_loss
+    ranked = history.steps_from_best
     if not ranked:  # a lone row leaves none to hold out
         log.warning("Nothing was evaluated, so --final_model best takes the last step.")
         return history.steps_done

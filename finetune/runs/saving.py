@@ -183,15 +183,15 @@ class CheckpointWriter:
             publish_folder(partial, final)
             log.info(f"Saved {final}.")
             existing = checkpoints_in(self._folder)
-            for step in surplus(list(existing), keep, history.eval_losses):
+            for step in surplus(list(existing), keep, {step: each.rank for step, each in history.evaluations.items()}):
                 if is_only_a_checkpoint(existing[step]):
                     remove_folder(existing[step])
 
 
-def surplus(steps: list[int], keep: int, eval_losses: Mapping[int, float]) -> list[int]:
+def surplus(steps: list[int], keep: int, ranks: Mapping[int, Any]) -> list[int]:
     """All but the newest `keep` checkpoints. The newest and the best stay in any case, and count toward `keep`."""
-    evaluated = [step for step in steps if step in eval_losses]
-    kept = {max(steps), min(evaluated, key=eval_losses.__getitem__, default=max(steps))}
+    evaluated = [step for step in steps if step in ranks]
+    kept = {max(steps), min(evaluated, key=ranks.__getitem__, default=max(steps))}
     others = sorted(set(steps) - kept, reverse=True)
     return others[max(keep - len(kept), 0) :] if keep else []
 

@@ -21,7 +21,7 @@ from finetune.parallel.world import World
 from finetune.runs.base_model import BaseRecord
 from finetune.runs.checkpoints import MANIFEST, TRAINER_STATE, find_checkpoint
 from finetune.tracking.folder import FORMAT_VERSION
-from finetune.tracking.run_files import checkpoint_path, checkpoints_in, is_checkpoint
+from finetune.tracking.run_files import SWEEP, checkpoint_path, checkpoints_in, is_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -107,8 +107,15 @@ class StoredRun:
 
 
 def open_run(request: str) -> StoredRun:
-    """A run's folder gives its final model, or its newest complete checkpoint if that is further on."""
+    """A run's folder gives its final model, or its newest complete checkpoint if that is further on.
+
+    A sweep's folder stands for its best trial.
+    """
     path = expanded(request)
+    if (path / SWEEP).is_file():
+        if not (best := _read_json(path / SWEEP).get("best")):
+            raise InputError(f"The sweep in {path} has not finished. Repeat its command, or give one of its trials.")
+        path = path / Path(best).name
     if is_checkpoint(path):
         return _checkpoint(path)
     markers = [path / name for name in ("adapter_config.json", "config.json") if (path / name).is_file()]

@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.text import Text
@@ -32,6 +34,18 @@ class _ConsoleHandler(logging.Handler):
             return
         prefix = Text("warning: ", "yellow") if record.levelno >= logging.WARNING else Text()
         stderr.print(Text.assemble(prefix, printable(record.getMessage())))
+
+
+@contextmanager
+def muted(up_to: int) -> Iterator[None]:
+    """For work that is done again, and has said what it has to say."""
+    logger = logging.getLogger("finetune")
+    level = logger.level
+    logger.setLevel(max(up_to + 1, level))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def start_logging() -> None:

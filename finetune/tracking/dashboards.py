@@ -36,9 +36,9 @@ def dashboards(
 def _scalars(record: Record) -> dict[str, float]:
     """Under llama-cookbook's names, where it has one."""
     if isinstance(record, EvalRecord):
-        return {
-            key.replace("_", "/", 1): value for key, value in with_perplexity(record.eval_loss, record.figures).items()
-        }
+        scores = with_perplexity(record.eval_loss, record.figures)
+        scores |= {} if record.eval_score is None else {"eval_score": record.eval_score}
+        return {key.replace("_", "/", 1): value for key, value in scores.items()}
     values = {
         "epoch": record.epoch,
         "loss": record.loss,

@@ -59,6 +59,7 @@ class ProgressDisplay:
         if isinstance(record, EvalRecord):
             loss = record.eval_loss
             others = _rewards(record.figures, "eval_") if record.figures else f"perplexity {perplexity(loss):.2f}"
+            others += "" if record.eval_score is None else f"  metric {record.eval_score:.4g}"
             first = "" if "eval_reward" in record.figures else f"loss {loss:.4f}  "
             log.info(f"step {record.step}/{self._total_steps}  eval {first}{others}".rstrip())
             return

@@ -27,6 +27,12 @@ class EvalRecord:
     step: int
     eval_loss: float
     figures: Mapping[str, float] = field(default_factory=dict)
+    eval_score: float | None = None  # by --best_metric
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """The lower, the better."""
+        return (math.inf if self.eval_score is None else -self.eval_score), self.eval_loss
 
 
 Record = StepRecord | EvalRecord
@@ -36,6 +42,8 @@ def as_line(record: Record) -> dict[str, Any]:
     line = asdict(record)
     figures = line.pop("figures")
     line.pop("completions", None)
+    if line.get("eval_score", 0) is None:
+        del line["eval_score"]
     return {**line, **figures}
 
 
@@ -78,14 +86,14 @@ class History:
         return {record.step: record for record in self.records if isinstance(record, EvalRecord)}
 
     @property
-    def steps_by_eval_loss(self) -> list[int]:
+    def steps_from_best(self) -> list[int]:
         """The evaluated steps, the best first, and the earlier of equals. The untrained model is not among them."""
-        losses = self.eval_losses
-        return sorted(filter(None, losses), key=losses.__getitem__)
+        evaluations = self.evaluations
+        return sorted(filter(None, evaluations), key=lambda step: evaluations[step].rank)
 
     @property
     def best_step(self) -> int | None:
-        return next(iter(self.steps_by_eval_loss), None)
+        return next(iter(self.steps_from_best), None)
 
     def epoch_averages(self) -> dict[str, float]:
         """llama-cookbook's results: means over the epochs, each covering the steps that ran."""

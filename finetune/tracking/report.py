@@ -30,7 +30,14 @@ FILE_NAME = "report.html"
 
 _MARK = '<meta name="generator" content="finetune">'
 _NAME_THE_FOLDER = ("output_dir", "dist_checkpoint_root_folder", "dist_checkpoint_folder")
-_NOT_REPEATED = (*_NAME_THE_FOLDER, "overwrite_output_dir", "resume_from_checkpoint", "deepspeed")
+_NOT_REPEATED = (
+    *_NAME_THE_FOLDER,
+    "overwrite_output_dir",
+    "resume_from_checkpoint",
+    "deepspeed",
+    "auto",
+    "push_to_hub",
+)
 
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 384, 10, 192
@@ -187,6 +194,7 @@ _CURVES: dict[str, Callable[[dict[str, Any]], float | None]] = {
 _FIGURES = {
     "reward": "Reward",
     "eval_reward": "Held-out reward",
+    "eval_score": "Held-out metric",
     "completion_length": "Tokens in a completion",
     "truncated_share": "Share of completions cut off",
     "equal_reward_share": "Share of prompts with equal rewards",
@@ -233,6 +241,7 @@ def report_html(folders: Sequence[str | Path], curves_only: bool = False) -> str
             results=_table([_results(run) for run in runs]),
             differing={name: own for name, own in _table(map(_settings, runs)).items() if len(set(own)) > 1},
             command=_command,
+            as_flags=as_flags,
             settings=_settings,
             data=lambda run: [line for source in run.description["data"]["sources"] for line in source_lines(source)],
         )
@@ -316,5 +325,6 @@ def _command(run: RunRecords) -> str:
     settings, ranks = run.description["settings"], execution.get("data_parallel", execution["processes"])
     launcher = "python" if execution["processes"] == 1 else f"torchrun --nproc_per_node {execution['processes']}"
     is_exact = settings["batch_size_training"] * settings["gradient_accumulation_steps"] * ranks == rows
+    is_exact |= settings.get("global_batch_size") == rows
     remark = "" if is_exact else f"  # and batch flags that give {rows} rows a step"
     return f"{launcher} -m finetune {as_flags(changed)}{remark}"

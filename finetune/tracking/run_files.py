@@ -15,6 +15,7 @@ from finetune.config.dataset_names import expanded, glob_matches
 EVENT_FILES = "tensorboard/events.out.tfevents.*"
 TRACE_FOLDER = "profile"
 TRACE_FILES = f"{TRACE_FOLDER}/rank*.pt.trace.json"
+SWEEP = "sweep.json"
 COMPLETIONS = "completions.jsonl"
 RESULTS = ("eval_metrics.json", "predictions.jsonl")
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -117,7 +118,7 @@ def without_results(paths: list[Path], root: Path) -> list[Path]:
         if folder in (root, folder.parent):
             return False
         is_evaluation = all((folder / name).is_file() for name in ("evaluation.json", "predictions.jsonl"))
-        is_model = any((folder / name).is_file() for name in ("prompt_format.json", "checkpoint.json"))
+        is_model = any((folder / name).is_file() for name in ("prompt_format.json", "checkpoint.json", SWEEP))
         return is_evaluation or is_model or bool(stored_run(folder)) or holds_results(folder.parent)
 
     def is_own(path: Path) -> bool:

@@ -3,11 +3,13 @@
 import logging
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.text import Text
 
+from finetune.config.flags import as_flags
 from finetune.tracking.console import counted, printable
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,13 @@ SCORES = {  # the label and the digits
     "eval_completion_length": ("Completion tokens", 1),
     "eval_truncated_share": ("Share cut off", 2),
     "answer_length": ("Answer tokens", 1),
+    "accuracy": ("Accuracy", 1),
+    "f1": ("F1", 1),
+    "chrf": ("chrF", 1),
+    "json_valid": ("Valid JSON", 1),
+    "json_fields": ("JSON fields", 1),
+    "json": ("Same JSON", 1),
+    "number": ("Same number", 1),
     "rouge1": ("ROUGE-1", 1),
     "rouge2": ("ROUGE-2", 1),
     "rougeL": ("ROUGE-L", 1),
@@ -29,7 +38,9 @@ SCORES = {  # the label and the digits
 }
 _IN_THE_SUMMARY = {"eval_loss": "eval loss", "eval_reward_accuracy": "accuracy", "eval_reward_margin": "margin"}
 _IN_THE_SUMMARY |= {"eval_reward": "reward", "eval_completion_length": "length"}
-_IN_THE_SUMMARY |= {"answer_length": "length", "rougeL": "ROUGE-L"}
+_IN_THE_SUMMARY |= {"answer_length": "length", "rougeL": "ROUGE-L", "accuracy": "accuracy", "f1": "F1", "chrf": "chrF"}
+_IN_THE_SUMMARY |= {"json_valid": "valid JSON", "json_fields": "JSON fields", "json": "same JSON", "number": "number"}
+_MOST_CLASSES_IN_A_MATRIX = 20
 _FEWEST_SAMPLES = 10  # resampling fewer gives an interval that is far too narrow
 
 
@@ -88,6 +99,7 @@ def plan_text(plan: Plan) -> Text:
 
 
 def _lines(plan: Plan, places: int) -> Iterator[_Line]:
+    yield from map(_Line, choice_lines(plan.get("auto", ())))
     for source in plan["sources"]:
         yield from source_lines(source, places)
     are_prompts = "reward_trial" in plan
@@ -268,6 +280,9 @@ def shown_scores(results: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
     known = {key: form for key, form in SCORES.items() if key in results}
     if "eval_reward" in known:
         del known["eval_loss"]
+    if "classes" in results:  # whose words say nothing beside the accuracy
+        known = {key: form for key, form in known.items() if not key.startswith("rouge")}
+    known |= {name: (name, 3) for name in results.get("metrics", ()) if name in results}
     return known | (of_functions if len(of_functions) > 1 else {})
 
 
@@ -290,10 +305,41 @@ def scores_text(results: Mapping[str, Any]) -> str:
         if change := results.get("difference", {}).get(key):
             line += f"   {change['value']:+.{digits}f} ({interval_text(change, digits)})"
         lines.append(line)
+    lines += _class_lines(results)
     answered = f"{results['generated']:,} answered" if results["generated"] else "--generation_samples N adds ROUGE"
     saved = f" Each is in {printable(results['predictions'])}" if results["predictions"] else ""
     lines.append(f"\n{counted(results['samples'], 'sample')}; {answered}.{saved}")
     return "\n".join(lines)
+
+
+def _class_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    """A row for each right label, and a column for each answer."""
+    if "classes" not in results:
+        return
+    names = {name: f"{number} {printable(name)}" for number, name in enumerate(results["classes"], 1)}
+    width, is_small = max(map(len, names.values())), len(names) <= _MOST_CLASSES_IN_A_MATRIX
+    answered = "".join(f"{each:>6}" for each in (*range(1, len(names) + 1), "other"))
+    yield f"\n{'':<{width}} precision  recall      F1" + (f"   answered:{answered}" if is_small else "")
+    for name, own in results["classes"].items():
+        counts = " " * 12 + "".join(f"{count:>6}" for count in results["confusion"][name].values())
+        scores = f"{own['precision']:>10.1f}{own['recall']:>8.1f}{own['f1']:>8.1f}"
+        yield f"{names[name]:<{width}}{scores}{counts if is_small else ''}"
+
+
+def choice_lines(choices: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    return (f"Chosen: {as_flags(each['flags'])}  ({each['reason']})" for each in choices)
+
+
+def sweep_text(sweep: Mapping[str, Any]) -> str:
+    rows = [("trial", "steps", "eval loss", "settings")]
+    for trial in sweep["trials"]:
+        loss = "failed" if trial["eval_loss"] is None else f"{trial['eval_loss']:.4f}"
+        loss += "" if trial.get("eval_score") is None else f", metric {trial['eval_score']:.4g}"
+        remark = "  (best)" if trial["folder"] == sweep["best"] else "  (stopped early)" * (trial["state"] == "stopped")
+        rows.append((Path(trial["folder"]).name, f"{trial['steps']:,}", loss, as_flags(trial["settings"]) + remark))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return printable("\n".join([*table, "", f"best    {sweep['best']}", f"report  {sweep['report']}"]))
 
 
 def summary_text(results: Mapping[str, Any]) -> str:
@@ -304,6 +350,8 @@ def summary_text(results: Mapping[str, Any]) -> str:
             for label in ("prompt", "reference", "rejected", "before", "after")
             if label in answer
         ] + [""]
+    if "classes" in results:
+        lines += ["\n".join(_class_lines(results)).lstrip("\n"), ""]
     speed = f"{results['tokens_per_second']:,.0f} tokens/s"
     if "model_tflops" in results:
         speed += f", {results['model_tflops']:.3g} TFLOP/s per process"
@@ -312,10 +360,12 @@ def summary_text(results: Mapping[str, Any]) -> str:
     if results["final_step"] != results["steps"]:
         lines.append(_field("final model", f"step {results['final_step']:,}, chosen by its evaluation"))
     for key, (label, digits) in shown_scores(results).items():
-        if key in _IN_THE_SUMMARY or key not in SCORES:
+        is_telling = key == "exact_match" and results[key] > 0 and "classes" not in results
+        if key in _IN_THE_SUMMARY or key not in SCORES or is_telling:
             values = [f"{scores[key]:.{digits}f}" for scores in (results["before"], results) if key in scores]
             lines.append(_field(_IN_THE_SUMMARY.get(key, printable(label)), " -> ".join(values)))
     lines.append(f"{'output':<{_LABEL_WIDTH}}{printable(results['output_dir'])}")
+    lines += [_field("uploaded", results["hub_url"])] if "hub_url" in results else []
     return "\n".join(lines)
 
 

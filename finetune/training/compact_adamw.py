@@ -74,10 +74,17 @@ class CompactAdamW(Optimizer):
     found_inf: torch.Tensor | None = None
 
     def __init__(
-        self, groups: list[dict[str, Any]], lr: float, weight_decay: float, moments: MomentFormat, seed: int
+        self,
+        groups: list[dict[str, Any]],
+        lr: float,
+        weight_decay: float,
+        moments: MomentFormat,
+        seed: int,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
     ) -> None:
         # By `fused`, `load_state_dict` knows that the counts belong on the device.
-        defaults = {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay, "fused": True}
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": True}
         super().__init__(groups, defaults)
         self._moments = moments
         self._seed = seed

@@ -1,5 +1,6 @@
 """The one loop. It is handed built objects, and knows no device, adapter or layout."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,8 @@ class Selection:
 
     patience: int  # 0 never stops
     keeps_best: bool
+    pause: int | None = None  # a step after which the run is evaluated, saved and left
+    is_enough: Callable[[], bool] = bool  # by the user's callbacks, and the same on all ranks
 
     def ends_run(self, history: History) -> bool:
         """Only an evaluated step can be the last."""
@@ -62,7 +65,7 @@ class Meter(Protocol):
 class Loop:
     step: TrainingStep
     loader: BatchLoader
-    evaluate: Callable[[Callable[[], None]], tuple[float, dict[str, float]]] | None
+    evaluate: Callable[[int, Callable[[], None]], EvalRecord] | None
     checkpoints: CheckpointWriter
     cadence: Cadence
     read_steps: int  # how many the host may start before it waits for their figures
@@ -102,31 +105,32 @@ class Loop:
             if any(self.step.world.gather(stop_requested() or self.checkpoints.failed)):
                 raise _StopAsked
 
-        def evaluate_if_due() -> bool:
+        def evaluate_if_due(is_last: bool = False) -> bool:
             """True if there was an evaluation."""
             done = history.steps_done
-            if not self.evaluate or not self.cadence.evaluates_after(done) or done in history.eval_losses:
+            if not self.evaluate or not (is_last or self.cadence.evaluates_after(done)) or done in history.eval_losses:
                 return False
-            report(EvalRecord(done, *self.evaluate(stop_if_asked)))
+            report(self.evaluate(done, stop_if_asked))
             return True
 
         self.step.rehearse()
         try:
             if evaluate_if_due() and selection.keeps_latest(history):
                 save()
-            out_of_patience = selection.ends_run(history)
             first = started = history.steps_done
-            while started < self.cadence.total_steps and not out_of_patience:
+            ends = selection.ends_run(history) or started >= (selection.pause or math.inf)
+            while started < self.cadence.total_steps and not ends:
                 stop_if_asked()
                 unread.append(self._measured_step(started, meters))
                 started += 1
-                needed = self.cadence.evaluates_after(started) or self.cadence.saves_after(started)
+                pauses = started == selection.pause
+                needed = pauses or self.cadence.evaluates_after(started) or self.cadence.saves_after(started)
                 if not (needed or started == first + 1 or _is_multiple(started, self.read_steps)):
                     continue
                 catch_up()
-                evaluated = evaluate_if_due()
-                out_of_patience = evaluated and selection.ends_run(history)
-                due = self.cadence.saves_after(history.steps_done, is_last=out_of_patience)
+                evaluated = evaluate_if_due(ends := pauses or selection.is_enough())
+                ends = ends or (evaluated and (selection.ends_run(history) or selection.is_enough()))
+                due = pauses or self.cadence.saves_after(history.steps_done, is_last=ends)
                 if due or (evaluated and selection.keeps_latest(history)):
                     save()
         except _StopAsked:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -33,17 +34,19 @@ def build_optimizer(model: nn.Module, settings: OptimisationSettings) -> Optimiz
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     groups = [{"params": trained} for trained in by_mesh.values() or [[]]]  # a stage may have nothing to train
     has_bf16 = any(parameter.dtype == torch.bfloat16 for trained in by_mesh.values() for parameter in trained)
+    options: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
+    options |= {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
     if has_bf16 or settings.optimizer != "AdamW":
-        return CompactAdamW(groups, settings.lr, settings.weight_decay, _MOMENTS[settings.optimizer], settings.seed)
+        return CompactAdamW(groups, moments=_MOMENTS[settings.optimizer], seed=settings.seed, **options)
     # CPU, CUDA and MPS all have the fused kernel.
-    return AdamW(groups, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
+    return AdamW(groups, fused=True, **options)
 
 
 def build_scheduler(
     optimizer: Optimizer, settings: OptimisationSettings, steps_per_epoch: int, total_steps: int
 ) -> LRScheduler:
     """A scheduler to be stepped after every optimizer step. No step is spent at a rate of zero."""
-    warmup = settings.warmup_steps
+    warmup = settings.warmup_of(total_steps)
     if settings.lr_scheduler == "step" and not warmup:
         return StepLR(optimizer, step_size=steps_per_epoch, gamma=settings.gamma)
 

@@ -120,9 +120,13 @@ def load_reference(
 class StartingWeights:
     """A copy of this rank's part of all that trains. For an adapter, that is all the memory which a reference takes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: str | None = None) -> None:
         self._trained = [each for each in model.parameters() if each.requires_grad]
-        self._others = [local_part(each).clone() for each in self._trained]
+        self._others = [local_part(each).to(device, copy=True) for each in self._trained]
+
+    def restore(self) -> None:
+        for weight, start in zip(self._trained, self._others, strict=True):
+            local_part(weight).copy_(start)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

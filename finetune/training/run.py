@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
@@ -16,11 +16,13 @@ from finetune.config.schema import Settings
 from finetune.data.loader import BatchLoader
 from finetune.data.prompt_format import PromptFormat
 from finetune.data.tokenizing.encoder import Encoder
-from finetune.errors import InputError, Stopped
+from finetune.errors import InputError, Stopped, TrainingError
 from finetune.evaluation.evaluator import Evaluator
+from finetune.export.formats import publish_run
+from finetune.export.hub import open_repository
 from finetune.export.pretrained import save_final_model
-from finetune.generation.generator import GREEDY, Generator, Request
-from finetune.generation.sampling import Key
+from finetune.generation.asking import Asking
+from finetune.generation.generator import Generator
 from finetune.model.cpu_memory import memory_retained
 from finetune.model.loading import quiet_transformers
 from finetune.runs.base_model import BaseRecord
@@ -31,16 +33,15 @@ from finetune.tracking.progress import ProgressDisplay, Results
 from finetune.tracking.records import History, Tracker, tokens_per_second
 from finetune.tracking.report import write_report
 from finetune.tracking.run_files import TRACE_FOLDER
+from finetune.training.advice import advise
+from finetune.training.callbacks import Callback, Callbacks
 from finetune.training.loop import Loop, Meter, Selection, stop_requests
 from finetune.training.profiling import FlopMeter, Profiler
 
 log = logging.getLogger(__name__)
 
 
-_HARDLY_LOWER = 0.95
-
-
-class Run:
+class Run(Asking):
     """A fine-tuning run, ready to train. On several processes, all of them call each method."""
 
     def __init__(
@@ -57,25 +58,27 @@ class Run:
         eval_dataloader: BatchLoader | None,
         folder: RunFolder,
         description: dict[str, Any],
+        evaluator_of: Callable[[Any], Evaluator],
+        callbacks: Sequence[Callback],
     ) -> None:
+        super().__init__(generator, encoder, prompt_format, settings)
         self.model = built.model
         self.tokenizer = encoder.tokenizer
         self.train_dataloader = loop.loader
         self.eval_dataloader = eval_dataloader
         self.optimizer = loop.step.update.optimizer
         self.scheduler = loop.step.scheduler
-        self._settings = settings
         self._embeddings_grew = built.embeddings_grew
-        self._encoder = encoder
         self._processor = encoder.vision.processor if encoder.vision else encoder.tokenizer
-        self._prompt_format = prompt_format
         self._loop = loop
         self._world = loop.step.world
         self._history = history
-        self._generator = generator
         self._evaluator = evaluator
         self._folder = folder
         self._description = description
+        self._evaluator_of = evaluator_of
+        self._callbacks = callbacks
+        self._saved_files: list[str] = []
 
     def train(self) -> dict[str, Any]:
         """Run the steps that remain, save the model, and return the results.
@@ -85,9 +88,8 @@ class Run:
         settings, history, world = self._settings, self._history, self._world
         steps = range(history.steps_done + 1, self._loop.cadence.total_steps + 1)
         flop_meters = [FlopMeter(steps, settings.flop_counter_start, world)] if settings.flop_counter else []
+        repository = settings.push_to_hub and world.on_main(lambda: open_repository(settings))
         with self._tracked() as trackers, stop_requests(world.size == 1) as signals:
-            if self._evaluator and not history.steps_done:
-                history.answers_before = self._evaluator.answers()
             self._run_steps(steps, trackers, flop_meters, lambda: bool(signals))
             started = time.perf_counter()
             final_step = self._settle_final_model()
@@ -102,18 +104,28 @@ class Run:
                 "output_dir": str(self._folder.path),
                 **self._final_evaluation(final_step),
             }
-            return Results(results)
+        advise(settings, self._loop.cadence.total_steps, results)
+        return Results(results | (world.on_main(lambda: self._publish(repository)) if repository else {}))
 
-    def evaluate(self) -> dict[str, float]:
-        """The keys of eval_metrics.json, for the model as it is now."""
-        if self._evaluator is None:
+    def evaluate(self, dataset: Any = None) -> dict[str, Any]:
+        """The keys of eval_metrics.json, for the model as it is now. `dataset` stands in for the run's own rows."""
+        evaluator = self._evaluator if dataset is None else self._evaluator_of(dataset)
+        if evaluator is None:
             raise InputError("This run has no evaluation data. Give eval_dataset, and leave run_validation on.")
-        return self._evaluator.metrics(*self._evaluator.loss(), self._evaluator.answers())
+        return evaluator.metrics(*evaluator.loss(), evaluator.answers())
 
-    def generate(self, prompt: str | Mapping[str, Any] | Sequence[Any], max_new_tokens: int | None = None) -> str:
-        """The model's greedy answer to a text, a row's cells or a list of messages, asked as in training."""
-        limit = max_new_tokens or self._settings.max_new_tokens
-        return self._generator.answer(Request(self._encoder.prompt(self._prompt_format, prompt), Key(0)), limit, GREEDY)
+    def _publish(self, repository: str) -> dict[str, str]:
+        try:
+            return {"hub_url": publish_run(self._folder.path, self._saved_files, repository, self._settings)}
+        except TrainingError as error:  # the results are still wanted
+            log.warning(f"The upload to {repository} failed. The model is saved in {self._folder.path}.")
+            return {"upload_error": str(error)}
+
+    def _advance(self, part: float) -> None:
+        """Train up to this part of the steps, and leave an evaluated checkpoint."""
+        last = math.ceil(part * self._loop.cadence.total_steps)
+        with self._tracked() as trackers, stop_requests(self._world.size == 1) as signals:
+            self._run_steps(range(self._history.steps_done + 1, last + 1), trackers, [], lambda: bool(signals), last)
 
     @contextmanager
     def _tracked(self) -> Iterator[list[Tracker]]:
@@ -136,10 +148,18 @@ class Run:
             log.warning(f"No report is written. {error}")
 
     def _run_steps(
-        self, steps: range, trackers: Sequence[Tracker], meters: Sequence[Meter], stop_requested: Callable[[], bool]
+        self,
+        steps: range,
+        trackers: Sequence[Tracker],
+        meters: Sequence[Meter],
+        stop_requested: Callable[[], bool],
+        pause: int | None = None,
     ) -> None:
         settings, history, world, folder = self._settings, self._history, self._world, self._folder.path
-        selection = Selection(settings.early_stopping_patience, keeps_best=settings.final_model == "best")
+        if self._evaluator and not (history.steps_done or history.answers_before):
+            history.answers_before = self._evaluator.answers()
+        callbacks = Callbacks(self._callbacks, world)
+        selection = Selection(settings.early_stopping_patience, settings.keeps_best, pause, callbacks.is_enough)
         if selection.keeps_best and (resumed := settings.resume_from_checkpoint) and resumed != "auto":
             world.on_main(lambda: bring_best_along(expanded(resumed), folder, history))
         total = self._loop.cadence.total_steps
@@ -150,27 +170,30 @@ class Run:
             if settings.use_profiler:
                 traces = expanded(settings.profiler_dir) if settings.profiler_dir else folder / TRACE_FOLDER
                 meters = [stack.enter_context(Profiler(steps, traces, world)), *meters]
-            finished = self._loop.run(history, selection, [*trackers, display], meters, stop_requested)
+            finished = self._loop.run(history, selection, [*trackers, display, callbacks], meters, stop_requested)
         if (kernels := self._loop.step.forward.kernels).compiles:
             log.info(f"Compiling took {kernels.seconds_compiling:.0f} s. Later runs find the kernels in the cache.")
         done = history.steps_done
         if not finished:
             when = f"after step {done}, which is saved" if done else "before the first step"
             raise Stopped(f"Stopped {when}. To go on:\n  {resume_command(settings, str(folder))}")
-        if done < total:
+        if done < total and callbacks.have_stopped:
+            log.info(f"Stopping after step {done}, as a callback asked.")
+        elif done < total and selection.ends_run(history):
             log.info(f"Stopping early after step {done}: no evaluation has improved on step {history.best_step}.")
 
     def _settle_final_model(self) -> int:
         """Make the final model the one in memory, save it, and return its step."""
         settings, world, folder = self._settings, self._world, self._folder
         step = self._history.steps_done
-        if settings.final_model == "best":
+        if settings.keeps_best:
             step = return_to_best(folder.path, self._history, self._loop.checkpoints.state, world)
 
         def record(staging: Path) -> None:
             if settings.use_peft:
                 BaseRecord.model_validate(self._description["model"]).save(staging)
-            folder.make_room_for_model([path.name for path in staging.iterdir()])
+            self._saved_files = [path.name for path in staging.iterdir()]
+            folder.make_room_for_model(self._saved_files)
 
         if settings.save_model:
             with quiet_transformers():
@@ -194,16 +217,19 @@ class Run:
         final = self._history.evaluations[step]
         after = self._evaluator.metrics(final.eval_loss, final.figures, answers)
         comparison = self._evaluator.comparison(self._history, answers)
-        before = {"before": comparison["before"]} if final.figures else {}
+        before = (
+            {"before": comparison["before"]} if final.figures or self._settings.metric or "classes" in after else {}
+        )
         self._world.on_main(lambda: self._folder.write_json("eval_metrics.json", after | before))
         if answers:
             self._world.on_main(lambda: self._folder.write_lines("predictions.jsonl", comparison["answers"]))
-        if self._settings.reads_prompts:
-            if after["eval_reward"] <= comparison["before"].get("eval_reward", -math.inf):
-                log.warning("The held-out reward has not risen. completions.jsonl shows what the rewards favour.")
-        elif after["eval_loss"] > comparison["before"].get("eval_loss", after["eval_loss"]):
-            log.warning("The evaluation loss is higher than before training. Try a lower --lr or fewer --num_epochs.")
-        elif after["eval_loss"] > _HARDLY_LOWER * comparison["before"].get("eval_loss", math.inf):
-            more = ", --target_modules all-linear" if self._settings.use_peft else ""
-            log.info(f"The evaluation loss hardly fell. A higher --lr{more} or more --num_epochs would teach it more.")
         return after | comparison
+
+
+# For a sweep. As methods, these would be a part of the public interface.
+def advance(run: Run, part: float) -> None:
+    run._advance(part)  # noqa: SLF001
+
+
+def history_of(run: Run) -> History:
+    return run._history  # noqa: SLF001

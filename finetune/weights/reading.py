@@ -112,14 +112,14 @@ def assign(target: torch.Tensor, whole: torch.Tensor) -> None:
     local_part(target).copy_(whole[local_region(target)])
 
 
-def weight_files(model: str) -> list[Path]:
+def weight_files(model: str, revision: str | None = None) -> list[Path]:
     """The weight files of a folder or a Hub model, downloaded if need be. Safetensors are preferred."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if single := optional_file(model, name):
+        if single := optional_file(model, name, revision):
             return [Path(single)]
-        if index := optional_file(model, f"{name}.index.json"):
+        if index := optional_file(model, f"{name}.index.json", revision):
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-            return [Path(str(cached_file(model, shard))) for shard in shards]
+            return [Path(str(cached_file(model, shard, revision=revision))) for shard in shards]
     raise FileNotFoundError("there is no model.safetensors")
 
 

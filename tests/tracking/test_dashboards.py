@@ -1,3 +1,4 @@
+import json
 import math
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import finetune
 from finetune.errors import InputError
+from tests.objectives.rollouts import with_rollouts
 from tests.support.ranks import Job
 from tests.support.runs import metrics, stop_at
 from tests.tracking.offline_wandb import keep_offline, logged
@@ -89,3 +91,18 @@ def test_a_missing_tensorboard_is_refused_before_any_work(settings, monkeypatch)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(InputError, match=r"pip install .*\[tensorboard\]"):
         finetune.prepare(**settings, use_tensorboard=True)
+
+
+def log_completions(settings):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        keep_offline(monkeypatch)
+        finetune.main(**settings | WANDB)
+        sys.modules["wandb"].teardown()
+
+
+def test_wandb_gets_each_reward_and_the_completions(settings):
+    Job(1, log_completions, with_rollouts(settings) | {"max_train_step": 1}).results()
+    [(_, rows, _)], [table] = logged("out"), Path("out").glob("wandb/offline-run-*/files/media/table/**/*.json")
+    assert [row["train/rewards/varied"] for row in rows if "train/reward" in row] == [metrics("out")[0]["reward"]]
+    best = json.loads(Path("out/completions.jsonl").read_text().splitlines()[0])
+    assert best["completion"] in json.loads(table.read_text())["data"][0]

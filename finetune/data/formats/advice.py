@@ -89,26 +89,42 @@ def how_to_learn(columns: list[str], rows: Rows, prompt: str | None, answer: str
     """`prompt` and `answer` are the columns that flags have named already."""
     if is_message(dict.fromkeys(columns)):
         return 'Each row is a single message. Put those of a conversation into one row, as {"messages": [...]}.'
-    columns = [name for name in columns if not is_rejected(name)]
-    chats = [name for name in columns if any(holds_messages(row.get(name), "user|human") for row in rows)]
-    if chats and not (prompt or answer):
-        return f"To learn the conversations, give {as_flags({'messages_column': min(chats)})}"
-    found = [_Column(name, _values(name, rows)) for name in sorted(columns) if not _BOOKKEEPING.fullmatch(name)]
-    found = [each for each in found if each.values and (each.is_named(_ANSWER_WORDS) or not each.is_serial)]
-    if len(found) == 1 and not (prompt or answer):
-        return f"To learn all of its text, give {as_flags({'text_column': found[0].name})}"
-    answer = answer or _by_name([each for each in found if each.name != prompt], _ANSWER_WORDS)
-    prompt = prompt or _prompt([each for each in found if each.name != answer])
-    answer = answer or (prompt and _only_answer([each for each in found if each.name != prompt]))
+    flags, candidates, prompt, answer = guessed_flags(columns, rows, prompt, answer)
+    if "messages_column" in flags or "text_column" in flags:
+        return (
+            f"To learn {'all of its text' if 'text_column' in flags else 'the conversations'}, give {as_flags(flags)}"
+        )
     more = "a template may hold several {columns}, and an instruct model takes --as_chat."
     if prompt and answer:
         return f"Going by their names and contents, try {_flags(prompt, answer)}; {more}"
-    if len(found) == 2:
-        first, second = (each.name for each in found)
+    if len(candidates) == 2:
+        first, second = candidates
         return (
             f"Nothing shows which is the answer. Give either {_flags(first, second)} or {_flags(second, first)}; {more}"
         )
     return f"Say what to learn, as in {_flags(prompt or 'COLUMN', answer or 'COLUMN')}; {more}"
+
+
+class Guess(NamedTuple):
+    flags: dict[str, str]  # empty unless it is complete
+    candidates: Sequence[str] = ()
+    prompt: str | None = None
+    answer: str | None = None
+
+
+def guessed_flags(columns: list[str], rows: Rows, prompt: str | None, answer: str | None) -> Guess:
+    columns = [name for name in columns if not is_rejected(name)]
+    chats = [name for name in columns if any(holds_messages(row.get(name), "user|human") for row in rows)]
+    if chats and not (prompt or answer):
+        return Guess({"messages_column": min(chats)})
+    found = [_Column(name, _values(name, rows)) for name in sorted(columns) if not _BOOKKEEPING.fullmatch(name)]
+    found = [each for each in found if each.values and (each.is_named(_ANSWER_WORDS) or not each.is_serial)]
+    if len(found) == 1 and not (prompt or answer):
+        return Guess({"text_column": found[0].name})
+    answer = answer or _by_name([each for each in found if each.name != prompt], _ANSWER_WORDS)
+    prompt = prompt or _prompt([each for each in found if each.name != answer])
+    answer = answer or (prompt and _only_answer([each for each in found if each.name != prompt]))
+    return Guess(_of_a_pair(prompt, answer) if prompt and answer else {}, [each.name for each in found], prompt, answer)
 
 
 def _values(column: str, rows: Rows) -> list[str]:
@@ -137,7 +153,11 @@ def _only_answer(columns: list[_Column]) -> str | None:
 
 
 def _flags(prompt: str, answer: str) -> str:
+    return as_flags(_of_a_pair(prompt, answer))
+
+
+def _of_a_pair(prompt: str, answer: str) -> dict[str, str]:
     """With a template, or the answer would follow the prompt's last letter."""
     before, _, after = separated_prompt(prompt, answer)
     template = as_template((before, "prompt", after)).replace("\n", "\\n")
-    return as_flags({"prompt_column": prompt, "response_column": answer, "prompt_template": template})
+    return {"prompt_column": prompt, "response_column": answer, "prompt_template": template}

@@ -8,7 +8,7 @@ from typing import Any
 
 from finetune.config.data_settings import FormatSettings
 from finetune.data.formats.advice import listed_columns, missing_header
-from finetune.data.formats.examples import Asked, Conversation, Pair, text_of
+from finetune.data.formats.examples import Asked, Conversation, Pair
 from finetune.data.formats.history import may_be_history
 from finetune.data.formats.messages import HistoryFormat, MessageReader, MessagesFormat, holds_messages
 from finetune.data.formats.pairs import KNOWN_PAIRS, OWN_TEMPLATE, VERBATIM, PairFormat, first_of, users_prompt
@@ -53,7 +53,7 @@ class PromptsFormat:
         as_text = asked if isinstance(asked, Pair) else asked.pair
         columns[_PROMPT] = as_text.question if as_text else [turn.message for turn in asked.turns]  # type: ignore[union-attr]
         try:
-            return Asked(asked, json.dumps(_as_data(columns)))
+            return Asked(asked, json.dumps(as_data(columns)))
         except RecursionError:
             raise Malformed(NESTED_TOO_DEEPLY, "Remove it.") from None
 
@@ -82,17 +82,17 @@ class PromptsFormat:
         return replace(talk, turns=[turn._replace(trained=False) for turn in turns]), answer
 
 
-def _as_data(cell: Any) -> Any:
+def as_data(cell: Any) -> Any:
     """What JSON can hold. Anything else, such as a date, becomes its text."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, Mapping):
-        return {str(key): _as_data(value) for key, value in cell.items()}
+        return {str(key): as_data(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple | set | frozenset):
-        return list(map(_as_data, cell if isinstance(cell, list | tuple) else sorted(cell, key=repr)))
+        return list(map(as_data, cell if isinstance(cell, list | tuple) else sorted(cell, key=repr)))
     if isinstance(cell, float) and math.isnan(cell):
         return None
     if isinstance(cell, bytes):
-        return text_of(cell, "a cell")
+        return cell.decode(errors="backslashreplace")
     return cell if cell is None or isinstance(cell, str | int | float) else str(cell)
 
 

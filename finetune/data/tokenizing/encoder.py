@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from transformers import PreTrainedTokenizerBase
 
@@ -68,6 +68,12 @@ class Encoder:
     def date(self) -> str | None:
         return self._date if self.template and reads_the_date(self.template) else None
 
+    @property
+    def end_of_turn(self) -> int | None:
+        """The token with which the chat template ends an answer."""
+        end = self._chat.renderer.template.end_of_turn
+        return cast(int, self.tokenizer.convert_tokens_to_ids(end)) if end else None
+
     def identity(self) -> str:
         return (
             repr((self._limit, self.template, self.date, self.vision and self.vision.identity()))
@@ -117,8 +123,7 @@ class Encoder:
         # A vision model's tokens come from its processor, and so from its template.
         is_chat = isinstance(found, TokensFormat) and self.vision is not None and self.template is not None
         if is_chat or isinstance(found, MessagesFormat) or (isinstance(found, PairFormat) and found.is_chat):
-            if end := self._chat.renderer.template.end_of_turn:
-                stops = (self.tokenizer.convert_tokens_to_ids(end),)  # type: ignore[assignment]
+            stops = stops if self.end_of_turn is None else (self.end_of_turn,)
             chat: dict[str, Any] = {"is_chat": True, "chat_template": self.template, "date": self.date}
             return PromptFormat(name=found.name, prompts=prompts, stop_tokens=stops, **chat)
         template = as_chat_template(prompts, bool(self._tokenizing.start)) if prompts else None
