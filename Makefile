@@ -11,7 +11,7 @@ LOWEST := $(shell sed -nE 's/.*"(torch|transformers|peft|bitsandbytes)>=([0-9.]+
 CORE_TESTS := $(addprefix tests/,model forward training adapters parallel runs memory commands export)
 CORE_TESTS += tests/config/test_load.py tests/test_private_apis.py tests/releases tests/test_recipes.py
 
-.PHONY: install demo test test-long test-lowest lint faults benchmark
+.PHONY: install demo test test-long test-exhaustive test-lowest lint faults benchmark
 
 install: $(READY)
 
@@ -27,7 +27,10 @@ test: $(READY)
 	$(PYTEST) -m 'not long' $(ARGS)
 
 test-long: $(READY)
-	$(PYTEST) -m long $(ARGS)
+	$(PYTEST) -m 'long and not exhaustive' $(ARGS)
+
+test-exhaustive: $(READY)
+	$(PYTEST) -m exhaustive $(ARGS)
 
 $(LOWEST_VENV)/.installed: pyproject.toml
 	test -x $(LOWEST_VENV)/bin/python || $(PYTHON) -m venv $(LOWEST_VENV)

@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("--steps", type=count, default=2, help="that are timed")
     parser.add_argument("--rounds", type=count, default=3)
     parser.add_argument("--precision", choices=["bf16", "fp16", "no"], help="by default, bf16 where there is that")
-    parser.add_argument("--peers", nargs="+", default=["trl-sdpa-1", "trl-sdpa-2"], choices=[*PEERS, "all"])
+    parser.add_argument("--peers", nargs="+", default=["trl-sdpa-8"], choices=[*PEERS, "all"])
     parser.add_argument("--task", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if name := arguments.task:

@@ -94,3 +94,9 @@ def base_settings(tiny_model, data_files):
 @pytest.fixture
 def settings(base_settings):
     return {**base_settings, "output_dir": "out"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    if item.get_closest_marker("exhaustive"):
+        item.add_marker("long")

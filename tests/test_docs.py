@@ -11,6 +11,7 @@ from finetune.cli import run_command
 from finetune.config.describe import reference_tables
 from finetune.model.architectures import ARCHITECTURES
 from tests.objectives.oracles import pair_rows
+from tests.support.serving import plain_and_streamed, served
 from tests.support.tiny import ROOT, write_jsonl
 
 PAGES = [
@@ -78,19 +79,32 @@ def test_the_demo_shows_loss_and_summaries_before_and_after(on_a_tiny_model, cap
 
 def test_the_readmes_commands(on_a_tiny_model):
     commands = re.findall(r"^finetune (.*)", PAGES[0].read_text().replace("\\\n", ""), re.MULTILINE)
-    commands.insert(2, f"{commands[1]} --resume_from_checkpoint auto")
+    commands[:1] = [f"plan {commands[0]} --show 1", commands[0], f"{commands[0]} --resume_from_checkpoint auto"]
     assert [run_command(shlex.split(command)) for command in commands] == [0] * 6
     assert Path("runs/first/adapter_model.safetensors").exists() and Path("runs/merged/config.json").exists()
 
 
 def test_the_tutorials_commands(on_a_tiny_model):
     page = (ROOT / "docs" / "tutorial.md").read_text()
-    [config], [usage] = (re.findall(f"```{language}\n(.*?)```", page, re.DOTALL) for language in ("yaml", "python"))
-    Path("tickets.yaml").write_text(config.replace("num_epochs: 4", "num_epochs: 1"))
-    commands = re.findall(r"^finetune (.*)", page, re.MULTILINE)
-    assert [run_command(shlex.split(command)) for command in commands] == [0] * 5
-    exec(usage, names := {})
-    assert names["chat"][0]["generated_text"][-1]["role"] == "assistant"
+    [usage] = re.findall("```python\n(.*?)```", page, re.DOTALL)
+    train, evaluate, serve = map(shlex.split, re.findall(r"^finetune (.*)", page, re.MULTILINE))
+    assert run_command(train) == run_command(evaluate) == 0
+    with served(*serve) as client:
+        exec(usage.replace("http://127.0.0.1:8000/v1", str(client.base_url)), names := {})
+        ticket = names["ticket"]["content"]
+        answers = (
+            names["reply"].choices[0].message.content,
+            *plain_and_streamed(client, "tickets", ticket, max_tokens=4),
+        )
+    wanted = finetune.load("runs/tickets").generate(ticket, 4)
+    assert wanted and {answer.strip() for answer in answers} == {wanted}
+
+
+def test_the_commands_that_choose_settings(on_a_tiny_model):
+    text = (ROOT / "docs" / "auto.md").read_text().replace("\\\n", "")
+    plan, sweep, generate = map(shlex.split, re.findall(r"^finetune (.*)", text, re.MULTILINE))
+    brief = ["--max_train_step", "2", "--generation_samples", "0"]
+    assert [run_command(command) for command in (plan, [*sweep, *brief], generate)] == [0] * 3
 
 
 def test_the_commands_of_the_other_objectives(tiny_model, data_files):
@@ -103,8 +117,8 @@ def test_the_commands_of_the_other_objectives(tiny_model, data_files):
     pages = [ROOT / "docs" / "preferences.md", *sorted(ROOT.glob("docs/objectives/*.md"))]
     text = re.sub(r"HuggingFaceTB/\S+", tiny_model(), "".join(page.read_text() for page in pages).replace("\\\n", ""))
     commands = [shlex.split(command) for command in re.findall(r"^finetune (.*)", text, re.MULTILINE)]
-    brief = ["--max_new_tokens", "2", "--max_train_step", "1"]
-    assert [run_command([*command, *brief]) for command in commands] == [0] * 9
+    brief = ["--max_new_tokens", "2", "--max_train_step", "1", "--chat_template", "plain"]
+    assert [run_command([*command, *brief[: 6 if "--as_chat" in command else 4]]) for command in commands] == [0] * 10
 
 
 def test_the_python_pages_example(on_a_tiny_model):

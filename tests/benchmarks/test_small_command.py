@@ -16,7 +16,7 @@ ABSENT = ["IPython", "kernels", "llama_models", "nbclient", "nbformat", "openpyx
 ABSENT += ["chardet", "ijson"]
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_it_checks_tests_and_times_without_the_packages_that_a_host_lacks(tmp_path):
     Path("sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
     arguments = ["-m", "benchmarks.gpu", "--small", "--rounds", "1", "--minutes", "30", "--output", tmp_path / "out"]

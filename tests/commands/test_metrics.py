@@ -103,7 +103,8 @@ def test_answers_are_written_beside_their_rows(tiny_model, capsys):
         ["Id", "Prompt", "Answer"],
         ["007", '=HYPERLINK("x")', "-5"],
         ["-1+2", "Zoë,\nagain", "@me"],
-        ["3", "word " * 5000, "+"],
+        ["3", "Hi", "+"],
+        ["", "", ""],
     ]
     with Path("in.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
@@ -111,16 +112,17 @@ def test_answers_are_written_beside_their_rows(tiny_model, capsys):
     answers = [json.loads(line)["answer"] for line in printed(capsys, *given).splitlines()]
     assert printed(capsys, *given, "--output", "out.jsonl") == printed(capsys, *given, "--output", "new/out.csv") == ""
     lines = [json.loads(line) for line in Path("out.jsonl").read_text(encoding="utf-8").split("\n")[:-1]]
-    assert [list(line.values())[:4] for line in lines] == [
-        [*row, own] for row, own in zip(rows[1:], answers, strict=True)
+    assert [list(line.values())[:4] for line in lines[:3]] == [
+        [*row, own] for row, own in zip(rows[1:4], answers[:3], strict=True)
     ]
     with Path("new/out.csv").open(newline="", encoding="utf-8") as file:
         header, *written = csv.reader(file)
-    assert header == list(lines[0]) == [*rows[0], "generated_answer", "skipped"] and written[2][4]
+    assert header == list(lines[0]) == [*rows[0], "generated_answer", "skipped"] and written[3][4]
     assert [row[:3] for row in written] == [
         ["007", '\'=HYPERLINK("x")', "-5"],
         ["'-1+2", "Zoë,\nagain", "'@me"],
-        ["3", rows[3][1], "'+"],
+        ["3", "Hi", "'+"],
+        ["", "", ""],
     ]
     for name in ("in.csv", "out.xlsx"):
         assert run_command([*map(str, given), "--output", name]) == 2

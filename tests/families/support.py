@@ -22,8 +22,8 @@ PACKED = {"batching_strategy": "packing", "batch_size_training": 2, "run_validat
 PROBE = torch.arange(100, 180)[None]
 
 
-def long_but(quick, families=EVERY_FAMILY):
-    return [pytest.param(family, marks=[pytest.mark.long] * (family not in quick)) for family in families]
+def exhaustive_but(quick, families=EVERY_FAMILY):
+    return [pytest.param(family, marks=[pytest.mark.exhaustive] * (family not in quick)) for family in families]
 
 
 def export(checkpoint, output_dir="exported", **settings):

@@ -9,7 +9,7 @@ import torch
 import finetune
 from finetune.data.micro_batches import MicroBatch, Segment
 from finetune.forward import flat, self_check
-from tests.families.support import EVERY_FAMILY, PACKED, long_but
+from tests.families.support import EVERY_FAMILY, PACKED, exhaustive_but
 from tests.support.first_step import assert_first_step_matches, first_step
 from tests.support.flash import flash_on_cpu
 from tests.support.oracle import assert_tensors_match, plain_model
@@ -56,12 +56,12 @@ EXECUTIONS = {
 
 
 @pytest.mark.parametrize("execution", EXECUTIONS)
-@pytest.mark.parametrize("family", long_but(["gemma2", "gemma4_moe", "lfm2"]))
+@pytest.mark.parametrize("family", exhaustive_but(["gemma2", "gemma4_moe", "lfm2"]))
 def test_execution_does_not_change_the_gradients(settings, tiny_model, family, execution):
     assert_first_step_matches(settings | LORA | PACKED | EXECUTIONS[execution] | {"model_name": tiny_model(family)})
 
 
-@pytest.mark.parametrize("family", long_but(["gpt_oss", "qwen3_5"]))
+@pytest.mark.parametrize("family", exhaustive_but(["gpt_oss", "qwen3_5"]))
 def test_with_flash_attention_and_a_long_shared_prefix(settings, tiny_model, family, monkeypatch, capsys):
     start = "A: So it begins, as it always does. " * 8
     rows = [{"dialogue": start + "B: yes" * number, "summary": "Done " * number} for number in range(1, 5)]
@@ -75,7 +75,7 @@ def test_with_flash_attention_and_a_long_shared_prefix(settings, tiny_model, fam
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("family", long_but([]))
+@pytest.mark.parametrize("family", exhaustive_but([]))
 def test_bf16_stays_on_the_fast_path_and_near_the_oracle(settings, brief_files, tiny_model, family, method, capsys):
     settings |= brief_files | METHODS[method] | {"model_name": tiny_model(family), "mixed_precision": "bf16"}
     loss, gradients, right_loss, right = first_step(settings | {"run_validation": False, "save_model": False})
@@ -85,7 +85,7 @@ def test_bf16_stays_on_the_fast_path_and_near_the_oracle(settings, brief_files, 
 
 
 @pytest.mark.parametrize(
-    "family", long_but(["gemma4", "lfm2"], ["gemma3", "gemma4", "lfm2", "olmo2", "phi4", "qwen3_5"])
+    "family", exhaustive_but(["gemma4", "lfm2"], ["gemma3", "gemma4", "lfm2", "olmo2", "phi4", "qwen3_5"])
 )
 def test_recomputed_layers_drop_what_they_dropped_before(settings, tiny_model, family):
     def gradients(recomputed):

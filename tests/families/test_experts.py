@@ -21,8 +21,8 @@ from tests.families.support import (
     PACKED,
     WITH_EXPERTS,
     assert_same_logits,
+    exhaustive_but,
     export,
-    long_but,
     on_two_ranks,
     save_dequantised,
 )
@@ -180,7 +180,7 @@ def test_mxfp4_experts_are_unpacked_for_training_and_export(settings, tiny_model
 
 
 @pytest.mark.parametrize("quantization", [NF4, {"quantization": "8bit"}], ids=["nf4", "int8"])
-@pytest.mark.parametrize("family", long_but(["gpt_oss"], WITH_EXPERTS))
+@pytest.mark.parametrize("family", exhaustive_but(["gpt_oss"], WITH_EXPERTS))
 def test_qlora_holds_the_experts_in_few_bits(settings, tiny_model, family, quantization):
     settings |= ONE_STEP | LORA | quantization | {"model_name": tiny_model(family)}
     run = finetune.prepare(**settings)

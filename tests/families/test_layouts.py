@@ -12,8 +12,8 @@ from tests.families.support import (
     EVERY_FAMILY,
     PACKED,
     assert_same_logits,
+    exhaustive_but,
     export,
-    long_but,
     on_two_ranks,
     plainly_loaded,
     save_dequantised,
@@ -37,7 +37,7 @@ def is_allowed(layout, folder):
     return {"tensor": row.splits_matrices, "pipeline": row.splits_layers}.get(layout, True)
 
 
-@pytest.mark.parametrize("layout", long_but(["fsdp"], LAYOUTS))
+@pytest.mark.parametrize("layout", exhaustive_but(["fsdp"], LAYOUTS))
 def test_loss_and_gradients_on_two_processes(settings, tiny_model, layout, tmp_path):
     options, runs, oracles = LAYOUTS[layout], [], []
     settings |= PACKED | {"max_train_step": 1, "save_model": True, "micro_batch_tokens": 400}

@@ -6,13 +6,13 @@ import finetune
 from finetune.memory import estimate
 from finetune.model.architectures import layers_of, transformer_of
 from finetune.objectives.base import divide_step
-from tests.families.support import long_but
+from tests.families.support import exhaustive_but
 from tests.support.kept import kept_bytes
 from tests.support.runs import METHODS
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("family", long_but(["gemma3", "qwen3_moe"]))
+@pytest.mark.parametrize("family", exhaustive_but(["gemma3", "qwen3_moe"]))
 def test_an_average_layer_keeps_what_was_foretold(settings, brief_files, tiny_model, family, method, monkeypatch):
     settings |= brief_files | METHODS[method] | {"model_name": tiny_model(family), "batch_size_training": 11}
     foretold, formula = [], estimate.Estimator.kept_by_layer

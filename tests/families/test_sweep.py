@@ -2,7 +2,7 @@ import pytest
 
 from tests.families.sweep import FINE, TYPES, outcome_of
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.exhaustive
 
 
 @pytest.mark.parametrize("model_type", TYPES)

@@ -17,8 +17,8 @@ from tests.adapters.methods import NF4
 from tests.families.support import (
     PROBE,
     assert_same_logits,
+    exhaustive_but,
     export,
-    long_but,
     plainly_loaded,
     save_dequantised,
 )
@@ -31,7 +31,7 @@ TWO_STEPS = {"max_train_step": 2, "save_steps": 1, "run_validation": False, "max
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("family", long_but(["qwen3_moe", "gemma3_vision"]))
+@pytest.mark.parametrize("family", exhaustive_but(["qwen3_moe", "gemma3_vision"]))
 def test_a_run_resumes_exports_and_answers(settings, brief_files, tiny_model, family, method, capsys):
     settings |= brief_files | METHODS[method] | TWO_STEPS | {"model_name": tiny_model(family)}
     base = save_dequantised(settings) if method == "qlora" else settings["model_name"]
@@ -77,7 +77,7 @@ def test_a_long_prompt_does_not_switch_the_rotary_embedding_of_a_short_one(setti
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
-@pytest.mark.parametrize("family", long_but(["gemma3_vision", "qwen3_5_vision"], MULTIMODAL))
+@pytest.mark.parametrize("family", exhaustive_but(["gemma3_vision", "qwen3_5_vision"], MULTIMODAL))
 def test_a_multimodal_checkpoint_keeps_its_names_its_towers_and_its_processor(settings, tiny_model, family, method):
     base = Path(shutil.copytree(tiny_model(family), "base"))
     (base / "preprocessor_config.json").write_text('{"size": 28}')
@@ -103,7 +103,7 @@ def test_the_model_card_of_an_adapter_on_a_multimodal_base_loads_it(settings, ti
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("family", long_but(["gemma4"], ["gemma3", "gemma3_vision", "gemma4", "qwen3_5_vision"]))
+@pytest.mark.parametrize("family", exhaustive_but(["gemma4"], ["gemma3", "gemma3_vision", "gemma4", "qwen3_5_vision"]))
 def test_added_tokens(settings, tiny_model, family, method):
     rows = [{"prompt": f"Say <new> {number}", "completion": "<new>"} for number in range(8)]
     settings |= {"model_name": tiny_model(family), "dataset": write_jsonl("new.jsonl", rows), "add_tokens": "<new>"}
@@ -135,7 +135,7 @@ def test_an_image_token_that_the_model_has_no_row_for_stays_out_of_the_adapter(s
     assert_same_logits(plain_model(export("out", "merged")), run.model)
 
 
-@pytest.mark.parametrize("family", long_but(["gemma3_vision"], ["gemma3_vision", "gemma4_vision"]))
+@pytest.mark.parametrize("family", exhaustive_but(["gemma3_vision"], ["gemma3_vision", "gemma4_vision"]))
 def test_a_head_that_was_trained_apart_is_not_tied_in_either_config(settings, tiny_model, family):
     apart = {"model_name": tiny_model(family), "modules_to_save": "embed_tokens,lm_head"}
     finetune.main(**settings | LORA | TWO_STEPS | apart)

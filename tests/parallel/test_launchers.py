@@ -65,7 +65,7 @@ def assert_same_as_one_process(settings, folder):
     assert_tensors_match(saved_weights({"output_dir": folder}), saved_weights(alone))
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_the_scenarios_under_accelerate(settings, brief_files, launch):
     config, zero = LAUNCHES[launch]

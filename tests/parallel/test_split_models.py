@@ -184,7 +184,7 @@ def after_epoch_1(settings):
 
 
 @pytest.mark.parametrize("layout", ["tp2-fsdp2", "pp2-fsdp2", "tp2-pp2-fsdp2", "tp2-pp2-ddp2", "tp2-fsdp4"])
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_one_process_resumes_from_any_layout(trained_in, settings_for, assert_matches_oracle, layout):
     for case, saved in trained_in(layout).items():
         # With the batch flags of the saved run, which would now give a smaller global batch.
@@ -215,7 +215,7 @@ def test_layouts_resume_from_each_other(trained_in, settings_for, assert_matches
         assert_matches_oracle(settings, *case)
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_checkpoint_has_the_same_keys_and_shapes_in_every_layout(trained_in, settings_for):
     def entries(settings):
         reader = DcpReader(Path(settings["output_dir"], "checkpoint-4"))

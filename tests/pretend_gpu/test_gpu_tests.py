@@ -20,9 +20,9 @@ ELSEWHERE = [
     ("card", "marks", "paths"),
     [
         pytest.param("A100", "not long", [CORE], id="core"),
-        pytest.param("A100", "long", [CORE], id="more", marks=pytest.mark.long),
+        pytest.param("A100", "long", [CORE], id="more", marks=pytest.mark.exhaustive),
         pytest.param("A100", "gpu", ELSEWHERE, id="elsewhere", marks=pytest.mark.long),
-        pytest.param("T4", "not long", [CORE], id="T4", marks=pytest.mark.long),
+        pytest.param("T4", "not long", [CORE], id="T4", marks=pytest.mark.exhaustive),
     ],
 )
 def test_they_pass(card, marks, paths, tmp_path):
