@@ -38,8 +38,12 @@ _OF_CHAT = [name for name in FormatSettings.model_fields if "chat" in name]
 
 class Chooser:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.given = settings, given_values(settings).keys()
+        self.take(settings)
         self.choices: list[dict[str, Any]] = []  # as in run.json
+
+    def take(self, settings: Settings) -> None:
+        """What they give is no longer open."""
+        self.settings, self.given = settings, given_values(settings).keys()
 
     def choose(self, reason: str, flags: Mapping[str, Any], unless: Collection[str] = ()) -> None:
         """Those of the flags that the user has left open, and none if they have given one of `unless`."""

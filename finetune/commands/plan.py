@@ -35,7 +35,7 @@ from finetune.data.overview import (
     describe_schedule,
     describe_sources,
 )
-from finetune.data.peeking import peek
+from finetune.data.peeking import Peek, peek
 from finetune.data.preparation import Splits, load_splits
 from finetune.data.prompt_format import PromptFormat, template_date
 from finetune.data.reading.rows import column_key
@@ -152,13 +152,16 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
 
 
 def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None, kept: Kept | None = None) -> Plan:
-    settings, prompted_before = starting_from_a_run(settings)
     resumed, kept = checkpoint.manifest.run if checkpoint else {}, kept or Kept()
-    chooser = Chooser(_pinned(settings, resumed, world))
+    chooser, found = Chooser(settings), None
     if "auto" in resumed:
         chooser.repeat(resumed["auto"])
     elif settings.auto:
-        _choose(chooser, world, kept)
+        chooser.rows(found := world.on_main(lambda: peek(settings)))
+    started, prompted_before = starting_from_a_run(chooser.settings)  # which depends on the objective
+    chooser.take(_pinned(started, resumed, world))
+    if found:
+        _choose(chooser, found, world, kept)
     for notice in notices(chooser.settings) if settings.auto else ():  # which waited for the choices
         if any(name.startswith(notice.split()[0].removeprefix("--")) for name in given_values(settings)):
             log.warning(notice)
@@ -178,14 +181,12 @@ def _pinned(settings: Settings, resumed: Mapping[str, Any], world: World) -> Set
     return changed(settings, {"revision": commit}) if commit != settings.revision else settings
 
 
-def _choose(chooser: Chooser, world: World, kept: Kept) -> None:
+def _choose(chooser: Chooser, found: Peek, world: World, kept: Kept) -> None:
     def fits(settings: Settings) -> bool:
         with muted(logging.WARNING):
             plan = _planned(settings, world, None, kept)
             return bool(world.on_main(lambda: size_up(plan)[1]["memory"]["fits"]))
 
-    found = world.on_main(lambda: peek(chooser.settings))
-    chooser.rows(found)
     config, date = (
         load_config(chooser.settings),
         world.on_main(lambda: template_date(chooser.settings.template_date, None)),

@@ -25,11 +25,11 @@ from finetune.files import write_durably
 from finetune.parallel.world import World, join_world
 from finetune.tracking.console import counted, muted
 from finetune.tracking.folder import RunFolder
-from finetune.tracking.records import EvalRecord, History
+from finetune.tracking.records import EvalRecord
 from finetune.tracking.report import FILE_NAME as REPORT
 from finetune.tracking.report import write_report
 from finetune.tracking.run_files import SWEEP, own_and_foreign, stored_run
-from finetune.training.run import advance, history_of
+from finetune.training.run import Run, advance, history_of
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class _Sweep:
         self._folder, self._state, self._world, self._kept = folder, state, world, Kept(holds_models=True)
         self._trials: list[Trial] = state["trials"]
         self._settings = {trial["folder"]: own for trial, own in zip(self._trials, settings, strict=True)}
-        self._has_spoken = False
+        self._has_spoken, self._target_counts = False, set[int]()
 
     def run(self) -> None:
         """The decisions follow from the recorded evaluations alone, so a resumed sweep makes them again."""
@@ -184,20 +184,33 @@ class _Sweep:
         settings = changed(self._settings[trial["folder"]], own)
         with muted(logging.WARNING if self._has_spoken else logging.DEBUG):
             run, self._has_spoken = assemble(settings, RunFolder(settings), kept=self._kept), True
+        self._check_comparable(run, trial)
         try:
             if part:
-                advance(run, part)
-                found = _latest(history_of(run))
+                found = _as_stored(advance(run, part))
                 trial |= found | {"state": "running", "rounds": [*trial["rounds"], found]}
             else:
                 results = run.train()
-                final = _latest(history_of(run), results["final_step"])
+                final = _as_stored(history_of(run).evaluations[results["final_step"]])
                 trial |= final | {"state": "finished", "steps": results["steps"]}
             trial.pop("error", None)
         except TrainingError as error:
+            if self._world.size > 1 and error.__cause__:  # such as one rank's memory, of which the others know nothing
+                raise
             log.warning(f"{as_flags(trial['settings'])} failed, and the sweep goes on without it. {error}")
             trial |= {"state": "failed", "eval_loss": None, "error": str(error)}
         self._save()
+
+    def _check_comparable(self, run: Run, trial: Trial) -> None:
+        if run.eval_dataloader is None:
+            raise InputError("A sweep compares evaluations, and there are no rows to evaluate on. Give --eval_dataset.")
+        settings, known = self._settings[trial["folder"]], len(self._target_counts)
+        self._target_counts.add(run.eval_dataloader.dataset.target_count)
+        if len(self._target_counts) > max(known, 1) and not (settings.best_metric or settings.reads_prompts):
+            log.warning(
+                f"With {as_flags(trial['settings'])}, the evaluation has other target tokens, so the losses cannot "
+                "be compared. Compare by --best_metric."
+            )
 
     def _save(self) -> None:
         self._world.on_main(partial(write_durably, self._folder / SWEEP, json.dumps(self._state, indent=2) + "\n"))
@@ -207,10 +220,7 @@ class _Sweep:
         write_report([trial["folder"] for trial in ranked if stored_run(Path(trial["folder"]))], self._state["report"])
 
 
-def _latest(history: History, step: int | None = None) -> dict[str, Any]:
-    if not history.evaluations:
-        raise InputError("A sweep compares evaluations, and there are no rows to evaluate on. Give --eval_dataset.")
-    record = history.evaluations[step or history.steps_done]
+def _as_stored(record: EvalRecord) -> dict[str, Any]:
     score = {} if record.eval_score is None else {"eval_score": record.eval_score}
     return {"steps": record.step, "eval_loss": record.eval_loss, **score}
 

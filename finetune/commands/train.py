@@ -166,6 +166,8 @@ def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None
         key = values_of(settings, FIELDS.keys() - _OF_THE_UPDATE), execution
         history = kept.get("untrained", key, partial(_before_training, evaluator)).copy()
     writer = CheckpointWriter(folder.path, state, description, settings.keep_checkpoints, world)
+    if any(world.gather(bool(handed.callbacks))):  # the ranks without one have to take part in asking them
+        handed = handed._replace(callbacks=handed.callbacks or [lambda _: None])
     # A CPU has finished anyway, and a callback has to see a step before the next begins.
     read_steps = 1 if world.device.type == "cpu" or handed.callbacks else settings.logging_steps
     return Run(
@@ -291,8 +293,11 @@ def _connect_rollouts(
 ) -> None:
     assert plan.rewards
     settings = plan.settings
-    generator = replace(generator, room=Room(execution.cached_tokens, execution.cached_tokens))
-    objective.rollouts = Rollouts(generator, plan.rewards, settings.max_new_tokens, plan.cadence.total_steps)
+    tokens, cadence = execution.cached_tokens, plan.cadence
+    generator = replace(generator, room=Room(tokens, tokens, tokens // settings.num_generations))
+    objective.rollouts = Rollouts(
+        generator, plan.rewards, settings.max_new_tokens, cadence.total_steps, cadence.steps_per_epoch
+    )
     if plan.other_model:
         objective.reference = of_rollouts(objective, _other_reference(plan, execution).forward, plan.world, None)
     elif settings.has_reference:

@@ -24,7 +24,7 @@ from finetune.config.dataset_names import (
     split_function,
 )
 from finetune.config.flags import as_flags, full_names, given_values, nested_values
-from finetune.config.other_names import in_our_names
+from finetune.config.other_names import Implied, in_our_names
 from finetune.config.other_tools import accelerate_settings, deepspeed_settings
 from finetune.config.schema import Settings
 from finetune.config.section import Section
@@ -56,7 +56,7 @@ def load_settings(given: Mapping[str, Any], trains: bool = True) -> Settings:
     if zero_config := (values | flags).get("deepspeed"):
         translated = deepspeed_settings(str(zero_config), int(os.environ.get("WORLD_SIZE", "1")))
         values |= _announced(f"DeepSpeed itself does not run; {zero_config} is translated to", translated, flags)
-    values |= flags
+    values |= {name: value for name, value in flags.items() if not (isinstance(value, Implied) and name in values)}
     values |= _announced("From accelerate:", accelerate_settings(os.environ), values)
     return validated(Settings, nested_values(_implied_under_auto(values) | values), {"trains": trains})
 

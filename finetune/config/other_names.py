@@ -36,7 +36,6 @@ RENAMED = {
     "dataset_test_split": "test_split",
     "dataloader_drop_last": "drop_last",
     "save_total_limit": "keep_checkpoints",
-    "hub_model_id": "push_to_hub",
     "hub_private_repo": "hub_private",
     "max_completion_length": "max_new_tokens",
     "reward_funcs": "reward",
@@ -128,6 +127,7 @@ DIFFERENT = {
     "metric_for_best_model": "Use --best_metric with a name of --metric, or --final_model best for the loss",
     "logging_strategy": "Use --logging_steps N",
     "run_name": "A run is named after --output_dir",
+    "hub_model_id": "Use --push_to_hub NAME, which uploads the result",
     "hub_token": "Run `hf auth login`, or set HF_TOKEN",
     "use_vllm": "Rollouts come from the trained model itself. Leave it out",
     "do_train": "Training is what the command does. Leave it out",
@@ -135,6 +135,10 @@ DIFFERENT = {
     "split": "Use --train_split",
     "patience": "Use --early_stopping_patience",
 }
+
+
+class Implied(str):
+    """A value that came along with another flag. It gives way to a config's."""
 
 
 def in_our_names(values: Mapping[str, Any]) -> Values:
@@ -147,11 +151,13 @@ def in_our_names(values: Mapping[str, Any]) -> Values:
             ours[name], origins[name] = value, theirs
     # What those tools do by default, where their name was used.
     if origins.get("quantization") in ("load_in_4bit", "adapter") and ours["quantization"] == "4bit":
-        ours.setdefault("quantization_config.quant_type", "nf4")
+        ours.setdefault("quantization_config.quant_type", Implied("nf4"))
+    if any(str(values.get(name, "auto")) != "auto" for name in ("load_in_4bit", "load_in_8bit")):
+        ours.setdefault("quantization", None)
     if origins.get("max_train_step") == "max_steps" and ours["max_train_step"]:
-        ours.setdefault("num_epochs", ours["max_train_step"])  # as many as it takes
+        ours["num_epochs"] = ours["max_train_step"]  # as many as it takes
     if origins.get("batch_size_training", "") in RENAMED:
-        ours.setdefault("batching_strategy", "padding")
+        ours.setdefault("batching_strategy", Implied("padding"))
     return ours
 
 

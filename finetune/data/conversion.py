@@ -13,7 +13,7 @@ import pyarrow as pa
 from finetune.data.cache import SourceReport
 from finetune.data.formats.examples import Asked, Conversation, Example, Judged
 from finetune.data.formats.feedback import Verdicts
-from finetune.data.formats.messages import HistoryFormat, MessagesFormat, with_pictures
+from finetune.data.formats.messages import IMAGE_COLUMNS, HistoryFormat, MessagesFormat, with_pictures
 from finetune.data.formats.pairs import PairFormat
 from finetune.data.formats.preferences import PreferenceFormat, PreferenceRecogniser
 from finetune.data.formats.prompts import PromptsFormat, PromptsRecogniser
@@ -122,7 +122,9 @@ class Conversion:
         if found is None and prefix:
             report.remarks.append(f"{table.name} has no rows to read.")
         if isinstance(found, PromptsFormat):  # the rewards get all that is not ignored
-            used = columns.keys() - recogniser.ignored
+            used = columns.keys() - recogniser.ignored - set(IMAGE_COLUMNS)
+            remark = found.remark([column for column in columns if column in used])
+            report.remarks += [remark] if remark and remark not in report.remarks else []
         else:
             used = recogniser.columns_of(found) if found else set()
         unused = [printable(column[:40]) for column in columns if column and column not in used]

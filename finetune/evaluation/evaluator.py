@@ -80,7 +80,10 @@ class Evaluator:
         loss, figures = self.loss(between_chunks)
         if rows.metrics.best_key is None:
             return EvalRecord(step, loss, figures)
-        return EvalRecord(step, loss, figures, rows.scores(self.answers()).summary().get(rows.metrics.best_key))
+        answers, key = self.answers(), rows.metrics.best_key
+        # Once, since a user's function may not give all ranks the same, and they have to decide alike.
+        score = self.answering.generator.world.on_main(lambda: rows.scores(answers).summary().get(key))
+        return EvalRecord(step, loss, figures, score)
 
     def metrics(self, loss: float, figures: Mapping[str, float], answers: list[str]) -> dict[str, Any]:
         """The content of eval_metrics.json."""

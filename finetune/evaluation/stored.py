@@ -47,8 +47,9 @@ class StoredScorer:
         generator = Generator(built.model, opened.encoder.tokenizer, opened.precision, world)
         answering = HeldOutAnswers(self._rows, self._media, generator, Sampling.of(settings, settings.seed))
         if self._rewards:
-            steps = opened.origin.run.get("plan", {}).get("steps", 1) if opened.origin else 1
-            rollouts = Rollouts(generator, self._rewards, settings.max_new_tokens, steps)
+            plan = opened.origin.run.get("plan", {}) if opened.origin else {}
+            steps = plan.get("steps", 1), plan.get("steps_per_epoch", 1)
+            rollouts = Rollouts(generator, self._rewards, settings.max_new_tokens, *steps)
             scores = reward_scores(rollouts, samples, range(len(samples)), answering.sampling)
             return Scored(replace(scores, of_answers=self._rows.scores(scores.answers)), {})
         model, execution, length = built.model, usual_execution(settings, world.device), settings.context_length

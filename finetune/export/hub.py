@@ -1,15 +1,18 @@
 """Publishing a model on the Hub."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
 from finetune.config.training_settings import HubSettings
 from finetune.errors import InputError, TrainingError, first_line
 
 _LOG_IN = "Run `hf auth login` or set HF_TOKEN, with a token that may write."
+# An earlier upload's would be loaded in place of the new ones.
+_OF_A_MODEL = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 
 
 def check_token(settings: HubSettings) -> str:
@@ -50,7 +53,10 @@ def upload(name: str, files: Mapping[str, Path | bytes], retry: str) -> str:
     """As one commit, so that a failure leaves the repository as it was. Returns its address."""
     api = HfApi()
     try:
-        operations = [CommitOperationAdd(path, content) for path, content in files.items()]
+        operations: list[CommitOperation] = [CommitOperationAdd(path, content) for path, content in files.items()]
+        if any(map(_OF_A_MODEL.fullmatch, files)):
+            earlier = filter(_OF_A_MODEL.fullmatch, api.list_repo_files(name))
+            operations += [CommitOperationDelete(path) for path in earlier if path not in files]
         api.create_commit(name, operations, commit_message="Upload a fine-tuned model")
     except Exception as error:
         raise TrainingError(

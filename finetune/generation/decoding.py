@@ -58,8 +58,10 @@ class Decoding:
                 rows = _select(self.prompt_rows, model_kwargs, logits.device)
                 input_ids, logits = input_ids[rows], logits[rows]
             if not count and self.selects_rows:
-                _make_room(model_kwargs)
-            scores = processors(input_ids, logits_processor(input_ids, logits))  # type: ignore[arg-type]
+                _make_room(model_kwargs, input_ids.shape[1] + self.max_new_tokens)
+            if not self.sampling.for_rollouts:  # whose loss knows nothing of the generation config's bans
+                logits = logits_processor(input_ids, logits)  # type: ignore[arg-type]
+            scores = processors(input_ids, logits)  # type: ignore[arg-type]
             chosen = self.sampling.choose(scores, [streams[each] for each in in_batch])
             for sequence, token in zip(in_batch, chosen.tolist(), strict=True):
                 if token == NOT_FINITE:
@@ -91,10 +93,11 @@ def _select(rows: Sequence[int], model_kwargs: dict[str, Any], device: torch.dev
     return index
 
 
-def _make_room(model_kwargs: dict[str, Any]) -> None:
+def _make_room(model_kwargs: dict[str, Any], longest: int) -> None:
     for cache in (value for value in model_kwargs.values() if isinstance(value, Cache)):
         cache.layers = [
-            _RoomyLayer(each) if type(each) is DynamicLayer and each.is_initialized else each for each in cache.layers
+            _RoomyLayer(each, longest) if type(each) is DynamicLayer and each.is_initialized else each
+            for each in cache.layers
         ]
 
 
@@ -104,14 +107,15 @@ class _RoomyLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
 
-    def __init__(self, layer: DynamicLayer) -> None:
+    def __init__(self, layer: DynamicLayer, longest: int) -> None:
         vars(self).update(vars(layer))
-        self._buffers = [self.keys, self.values]
+        self._buffers, self._longest = [self.keys, self.values], longest
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start, count = self.keys.shape[-2], key_states.shape[-2]
         if start + count > self._buffers[0].shape[-2]:
-            self._buffers = [functional.pad(each, (0, 0, 0, count + _ROOM_AT_ONCE)) for each in self._buffers]
+            more = max(count, min(_ROOM_AT_ONCE, self._longest - start))
+            self._buffers = [functional.pad(each, (0, 0, 0, more)) for each in self._buffers]
         for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
             buffer.narrow(-2, start, count).copy_(states)
         self._show(start + count)

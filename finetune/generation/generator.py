@@ -1,6 +1,7 @@
 """Answering prompts: they are dealt to the ranks, and those of like length are batched."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -36,6 +37,7 @@ class Room(NamedTuple):
 
     sequences: int
     tokens: int  # in the cache, which bounds the memory
+    prompt_tokens: float = math.inf  # that go through the layers at once
 
 
 _USUAL_ROOM = Room(64, 8192)
@@ -107,16 +109,25 @@ class Generator:
         """FSDP gathers the weights for each pass, so a rank that has finished goes on while others have not."""
         return isinstance(self.model, FSDPModule) and self.world.data_size > 1
 
+    @property
+    def _selects_rows(self) -> bool:
+        return bool(architecture_of(self.model.config.model_type).name)
+
     def _batches(self, hand: list[int], requests: Sequence[Request], max_new_tokens: int) -> list[list[int]]:
         """A question with images goes alone."""
         room, switch = self.room or _USUAL_ROOM, rotary_switch(self.model.config)
         batches: list[list[int]] = []
+        prompts = set[int]()  # of the last batch
         for index in (index for index in hand if not requests[index].question.media):
             length = len(requests[index].question.tokens) + max_new_tokens
             # A long prompt would switch the rotary embedding of the short ones beside it.
             most = 1 if length > (switch or length) else min(room.sequences, room.tokens // length)
-            if not batches or len(batches[-1]) >= most:
+            prompt = requests[index].key.row if self._selects_rows else index
+            is_too_wide = prompt not in prompts and (len(prompts) + 1) * length > room.prompt_tokens
+            if not batches or len(batches[-1]) >= most or is_too_wide:
                 batches.append([])
+                prompts.clear()
+            prompts.add(prompt)
             batches[-1].append(index)
         return batches + [[index] for index in hand if requests[index].question.media]
 
@@ -128,7 +139,7 @@ class Generator:
         on_token: Callable[[int], None] | None = None,
         is_filler: bool = False,
     ) -> list[Completion]:
-        device, selects_rows = self.world.device, bool(architecture_of(self.model.config.model_type).name)
+        device, selects_rows = self.world.device, self._selects_rows
         asked = [tuple(each.question.tokens) for each in requests]
         prompts = list(dict.fromkeys(asked)) if selects_rows else asked
         width, row_of = max(map(len, prompts)), {prompt: row for row, prompt in enumerate(prompts)}

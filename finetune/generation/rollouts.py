@@ -1,6 +1,7 @@
 """Completions of a dataset's prompts, with their rewards."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -48,6 +49,7 @@ class Rollouts:
     rewards: Rewards
     max_new_tokens: int
     total_steps: int
+    steps_per_epoch: int
 
     def of(
         self,
@@ -69,7 +71,8 @@ class Rollouts:
             for at, key in enumerate(keys)
             if key.row in own
         }
-        state = TrainerState(global_step=steps_done, max_steps=self.total_steps)
+        epoch, epochs = steps_done / self.steps_per_epoch, math.ceil(self.total_steps / self.steps_per_epoch)
+        state = TrainerState(epoch, steps_done, self.total_steps, num_train_epochs=epochs)
 
         def rewarded() -> dict[int, Reward]:
             found = self.rewards(list(answered.values()), samples.column_names, state)

@@ -38,12 +38,13 @@ class Sampling:
     top_k: int = 0
     repetition_penalty: float = 1.0
     seed: int = 0
+    for_rollouts: bool = False
 
     @classmethod
     def of(cls, settings: SamplingSettings, seed: int, for_rollouts: bool = False) -> Self:
         samples = for_rollouts or settings.top_p < 1 or settings.top_k > 0
         temperature = float(samples) if settings.temperature is None else settings.temperature
-        return cls(temperature, settings.top_p, settings.top_k, settings.repetition_penalty, seed)
+        return cls(temperature, settings.top_p, settings.top_k, settings.repetition_penalty, seed, for_rollouts)
 
     def stream(self, key: Key) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
@@ -62,7 +63,10 @@ class Sampling:
         return processors
 
     def choose(self, scores: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-        return _drawn(scores, streams) if self.temperature else scores.argmax(-1)
+        if self.temperature:
+            return _drawn(scores, streams)
+        highest, tokens = scores.max(-1)
+        return tokens.masked_fill(~highest.isfinite(), NOT_FINITE)
 
 
 def _drawn(scores: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:

@@ -13,12 +13,18 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)])[-\u2212]\$?)?(?P<value>(?:{_DIGITS})(?:[eE][-+]?\d+)?)(?:/(?P<divisor>\d+))?"
 )
+_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{(\d+)\}")
+# What makes a number a part of a formula.
+_BEFORE, _AFTER = re.compile(r"(\\sqrt|\^|\})\{-?\Z|(\\sqrt|\^)\Z"), re.compile(r"\\(pi|sqrt)|\}\{")
 
 
 def final_number(text: str) -> float | None:
-    """Such as `-3`, `1,200.50` or `3/4`."""
+    """Such as `-3`, `1,200.50` or `3/4`, also as LaTeX writes it. A root or a power is none."""
+    text = _FRACTION.sub(r"\1/\2", text).replace("{,}", ",").replace("^\\circ", "")
     *_, last = None, *_NUMBER.finditer(text)
     if last is None or not (divisor := float(last["divisor"] or 1)):
+        return None
+    if _BEFORE.search(text, max(last.start() - 8, 0), last.start()) or _AFTER.match(text, last.end()):
         return None
     return float(last["value"].replace(",", "")) / divisor * (-1 if last["sign"] else 1)
 

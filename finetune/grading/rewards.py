@@ -53,16 +53,23 @@ def _built_in(settings: RewardSettings, name: str) -> Callable[..., list[Any]]:
     return lambda completions, answer: list(map(partial(_best_match, compare), completions, answer))
 
 
-_COMPARISONS: dict[str, Callable[[str, str], float | None]] = {
-    "exact_match": lambda text, reference: text == reference,
-    "number": has_number_of,
-    "rouge": lambda text, reference: rouge(text, reference, ("rougeL",))["rougeL"],
+def _is_exactly(text: str, cell: Any) -> bool:
+    """A float has lost its spelling: it may have been 1.50, or 42 in a column with gaps."""
+    if isinstance(cell, float) and re.fullmatch(r"-?\d+(\.\d+)?", text):
+        return float(text) == cell
+    return text == cell_text(cell)
+
+
+_COMPARISONS: dict[str, Callable[[str, Any], float | None]] = {
+    "exact_match": _is_exactly,
+    "number": lambda text, cell: has_number_of(text, cell_text(cell)),
+    "rouge": lambda text, cell: rouge(text, cell_text(cell), ("rougeL",))["rougeL"],
 }
 
 
-def _best_match(compare: Callable[[str, str], float | None], completion: Any, answer: Any) -> float | None:
+def _best_match(compare: Callable[[str, Any], float | None], completion: Any, answer: Any) -> float | None:
     """A list holds several right answers."""
-    references = filter(None, map(cell_text, answer if isinstance(answer, list) else [answer]))
+    references = filter(cell_text, answer if isinstance(answer, list) else [answer])
     scores = (compare(_text(completion), reference) for reference in references)
     return max((score for score in scores if score is not None), default=None)
 

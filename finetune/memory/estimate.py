@@ -104,12 +104,14 @@ class Estimator:
     def with_sampling(self, parts: Parts, execution: Execution, longest: int) -> Parts:
         """Sampling and the update take turns, so the cache first gets the room that the update has left."""
         shape, computed, tokens = self.shape, self.precision.compute.itemsize, execution.cached_tokens
-        of_layers = [2 * layer.heads.key * computed for layer in shape.widths]
+        # Autocast keeps its copies of fp32 weights while it lasts, and the rotary embedding gives keys in fp32.
+        casts = self.precision.weights.itemsize > computed and not self.settings.enable_fsdp
+        of_layers = [layer.heads.key * (computed + (4 if casts else computed)) for layer in shape.widths]
         cache = tokens * (sum(of_layers) + max(of_layers))  # a layer is copied as it grows
         widest = max(3 * layer.mlp + 2 * layer.experts.chosen * layer.experts.width for layer in shape.widths)
         prompts = max(tokens // self.settings.num_generations, longest)
         at_work = prompts * (widest + 4 * shape.hidden + longest) * computed + tokens // longest * shape.vocabulary * 16
-        sampling = {"generation cache": round(_GAPS * (cache + at_work))}
+        sampling = {"generation cache": round(_GAPS * (cache + at_work + casts * shape.weights.dense * computed))}
         if execution.samples_gathered:
             sampling["gathered for sampling"] = shape.weights.dense * computed + shape.weights.packed_bytes
         parts, left = parts | sampling, sum(sampling.values())

@@ -43,7 +43,7 @@ class Selection:
 
     patience: int  # 0 never stops
     keeps_best: bool
-    pause: int | None = None  # a step after which the run is evaluated, saved and left
+    pause: int | None = None  # a step after which the run is saved and left
     is_enough: Callable[[], bool] = bool  # by the user's callbacks, and the same on all ranks
 
     def ends_run(self, history: History) -> bool:
@@ -128,8 +128,8 @@ class Loop:
                 if not (needed or started == first + 1 or _is_multiple(started, self.read_steps)):
                     continue
                 catch_up()
-                evaluated = evaluate_if_due(ends := pauses or selection.is_enough())
-                ends = ends or (evaluated and (selection.ends_run(history) or selection.is_enough()))
+                evaluated = evaluate_if_due(ends := selection.is_enough())
+                ends = ends or pauses or (evaluated and (selection.ends_run(history) or selection.is_enough()))
                 due = pauses or self.cadence.saves_after(history.steps_done, is_last=ends)
                 if due or (evaluated and selection.keeps_latest(history)):
                     save()

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,7 +31,7 @@ from finetune.runs.resuming import bring_best_along, return_to_best
 from finetune.tracking.dashboards import dashboards
 from finetune.tracking.folder import RunFolder
 from finetune.tracking.progress import ProgressDisplay, Results
-from finetune.tracking.records import History, Tracker, tokens_per_second
+from finetune.tracking.records import EvalRecord, History, Tracker, tokens_per_second
 from finetune.tracking.report import write_report
 from finetune.tracking.run_files import TRACE_FOLDER
 from finetune.training.advice import advise
@@ -121,11 +122,20 @@ class Run(Asking):
             log.warning(f"The upload to {repository} failed. The model is saved in {self._folder.path}.")
             return {"upload_error": str(error)}
 
-    def _advance(self, part: float) -> None:
-        """Train up to this part of the steps, and leave an evaluated checkpoint."""
-        last = math.ceil(part * self._loop.cadence.total_steps)
-        with self._tracked() as trackers, stop_requests(self._world.size == 1) as signals:
-            self._run_steps(range(self._history.steps_done + 1, last + 1), trackers, [], lambda: bool(signals), last)
+    def _advance(self, part: float) -> EvalRecord:
+        """Train up to this part of the steps, leave a checkpoint, and say how good it would be to end here."""
+        history, last = self._history, math.ceil(part * self._loop.cadence.total_steps)
+        assert self._evaluator
+        with self._tracked() as trackers:
+            with stop_requests(self._world.size == 1) as signals:
+                self._run_steps(range(history.steps_done + 1, last + 1), trackers, [], lambda: bool(signals), last)
+            if (latest := history.evaluations.get(history.steps_done)) is None:
+                # Kept out of the history, where it would sway early stopping and the best step.
+                latest = self._evaluator.record(history.steps_done, lambda: None)
+                for tracker in trackers:
+                    tracker.record(latest)
+        best = history.evaluations[history.best_step] if self._settings.keeps_best and history.best_step else latest
+        return replace(min(latest, best, key=lambda record: record.rank), step=history.steps_done)
 
     @contextmanager
     def _tracked(self) -> Iterator[list[Tracker]]:
@@ -227,8 +237,8 @@ class Run(Asking):
 
 
 # For a sweep. As methods, these would be a part of the public interface.
-def advance(run: Run, part: float) -> None:
-    run._advance(part)  # noqa: SLF001
+def advance(run: Run, part: float) -> EvalRecord:
+    return run._advance(part)  # noqa: SLF001
 
 
 def history_of(run: Run) -> History:

@@ -69,6 +69,14 @@ def test_what_is_given_stays_and_brings_what_it_needs(chosen, capsys):
     assert chosen(numbered({"prompt": "#", "answer": "#"}), "--reward", "number")["num_generations"] == 8
 
 
+def test_it_goes_on_from_a_supervised_run_to_preferences(settings):
+    finetune.main(**settings | {"use_peft": True, "max_train_step": 1})
+    given = {"model_name": "out", "dataset": pair_rows("train", 8), "auto": True, "output_dir": "second"}
+    results = finetune.main(**given, max_train_step=1, generation_samples=0)
+    again = finetune.main(**given, max_train_step=2, generation_samples=0, resume_from_checkpoint="auto")
+    assert "eval_reward_accuracy" in results and again["steps"] == 2
+
+
 def test_an_instruct_model_is_told_from_a_base_one_with_a_template(chosen, tiny_model):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model(), chat_template=TEMPLATE)
     for name, stop in {"instruct": tokenizer.eos_token_id, "base": 77}.items():

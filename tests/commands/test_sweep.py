@@ -15,7 +15,7 @@ from finetune.tracking.folder import RunFolder
 from tests.objectives.test_commands import printed
 from tests.support.ranks import Job, run_cli
 from tests.support.runs import LORA, flags, metrics, weights_file
-from tests.support.tiny import ROOT
+from tests.support.tiny import ROOT, write_jsonl
 
 RATES = [1e-5, 1e-2, 1e-4, 1e-3]
 
@@ -69,6 +69,30 @@ def test_adapters_of_other_ranks_share_the_base_and_a_failure_ends_only_its_tria
     for trial in trials[1::2]:
         finetune.main(**swept | trial["settings"] | {"output_dir": "alone", "overwrite_output_dir": True})
         assert weights_file(trial["folder"]) == weights_file("alone")
+
+
+def test_a_pause_does_not_change_a_trial_even_if_it_is_interrupted(swept, monkeypatch, capsys):
+    swept |= {"final_model": "best", "early_stopping_patience": 1}
+    record, arguments = RunFolder.record, command(swept, lr=[0.05, 1e-6])
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "record", lambda *given: record(*given) or interrupt_at(given[1], 2))
+        assert run_command(arguments) == 1
+    printed(capsys, *arguments)
+    finetune.main(**swept | {"lr": 0.05, "output_dir": "alone"})
+    own, alone = (Path(folder, "metrics.jsonl").read_text().count("eval_loss") for folder in ("out/trial-1", "alone"))
+    assert own == alone and weights_file(state_of()["best"]) == weights_file("alone")
+
+
+def interrupt_at(line, step):
+    if line.step == step and hasattr(line, "loss"):
+        signal.raise_signal(signal.SIGINT)
+
+
+def test_it_warns_of_losses_over_other_tokens(swept, capsys):
+    rows = [{"prompt": f"Q{n}: ", "short": "a", "long": "a b c"} for n in range(4)]
+    swept |= dict.fromkeys(("dataset", "eval_dataset"), write_jsonl("rows.jsonl", rows)) | {"max_train_step": 1}
+    assert run_command(command(swept, response_column=["short", "long"])) == 0
+    assert capsys.readouterr().err.count("has other target tokens") == 1
 
 
 def sweep_until_killed(arguments):

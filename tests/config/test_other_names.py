@@ -29,7 +29,7 @@ def test_no_name_hides_a_setting():
             {"adapter": "qlora", "load_in_4bit": "true"},
             {"use_peft": True, "quantization": "4bit", "quantization_config.quant_type": "nf4"},
         ),
-        ({"max_steps": 50}, {"max_train_step": 50, "num_epochs": 50}),
+        ({"max_steps": 50, "num_train_epochs": 1}, {"max_train_step": 50, "num_epochs": 50}),
         ({"max_steps": -1, "max_grad_norm": 0}, {"max_train_step": 0, "gradient_clipping": False}),
         ({"max_grad_norm": "0.3"}, {"gradient_clipping": True, "gradient_clipping_threshold": 0.3}),
         ({"per_device_train_batch_size": 2}, {"batch_size_training": 2, "batching_strategy": "padding"}),
@@ -47,6 +47,14 @@ def test_on_the_command_line_and_over_a_config(tiny_model, capsys):
     assert "17 steps" in (shown := capsys.readouterr().out) and "2 of its 2 layers recomputed" in shown
     assert run_command([*given, "--num_epochs", "2"]) == 2
     assert "--epochs and --num_epochs both set" in capsys.readouterr().err
+
+
+def test_what_a_name_brings_along_gives_way_to_a_config(tmp_path):
+    (config := tmp_path / "a.yaml").write_text("batching_strategy: packing\nquantization: 4bit\nquant_type: fp4")
+    given = {"config": config, "model_name": "a/b", "use_peft": True}
+    found = load_settings(given | {"per_device_train_batch_size": 2, "load_in_4bit": True})
+    assert (found.batching_strategy, found.quantization_config.quant_type) == ("packing", "fp4")
+    assert load_settings(given | {"load_in_4bit": False}).quantization is None
 
 
 def test_all_unknown_flags_are_answered_at_once(capsys):

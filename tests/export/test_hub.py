@@ -99,3 +99,6 @@ def test_the_result_is_published_privately_and_a_failure_loses_nothing(on_the_hu
     hub.refuses_commits = False
     assert call(run_command, shlex.split(results["upload_error"].splitlines()[-1])[1:]) == 0
     assert hub.commits[hub.branches["me/open", "main"]]["adapter_model.safetensors"] == weights_file("out")
+
+    assert call(run_command, ["export", "--checkpoint", "out", "--output_dir", "whole", "--push_to_hub", "tuned"]) == 0
+    assert "config.json" in hub.files("me/tuned") and not any("adapter" in name for name in hub.files("me/tuned"))

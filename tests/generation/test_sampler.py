@@ -96,8 +96,24 @@ def test_the_seed_the_step_the_row_and_the_place_each_change_it(tiny_model, toke
 def test_logits_that_are_not_finite_are_not_sampled_from(tiny_model, tokenizer):
     generator = generator_of(tiny_model(), tokenizer)
     generator.model.lm_head.weight.data[5] = torch.nan
-    with pytest.raises(TrainingError, match="logits are not finite"):
-        generator.complete(requests_of(PROMPTS), 2, Sampling(1.0))
+    for sampling in (GREEDY, Sampling(1.0)):
+        with pytest.raises(TrainingError, match="logits are not finite"):
+            generator.complete(requests_of(PROMPTS), 2, sampling)
+
+
+def test_a_generation_configs_bans_hold_for_answers_and_not_for_rollouts(tiny_model, tokenizer):
+    generator, requests = generator_of(tiny_model(), tokenizer), requests_of(PROMPTS)
+    free = generator.complete(requests, 3, Sampling(1.0))
+    generator.model.generation_config.suppress_tokens = [each.tokens[0] for each in free]
+    assert generator.complete(requests, 3, Sampling(1.0, for_rollouts=True)) == free
+    assert generator.complete(requests, 3, Sampling(1.0)) != free
+
+
+def test_no_more_prompts_are_computed_at_once_than_there_is_room_for(tiny_model, tokenizer):
+    generator, shapes = generator_of(tiny_model(), tokenizer, Room(100, 700, 15), stops=[]), []
+    generator.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+    generator.complete(requests_of([[1, 2, 3, 4, 5 + row] for row in range(3)], 4), 2, GREEDY)
+    assert shapes == [(2, 5), (8, 1), (1, 5), (4, 1)]
 
 
 def run_each(*commands):

@@ -52,6 +52,13 @@ def reward_of(reward, text, answer=None, prompt="Hi", **settings):
         ("number", "1/0", 1, {}, 0),
         ("number", "none", 0, {}, 0),
         ("number", "4", "four", {}, None),
+        ("number", "-0.75", r"$\boxed{-\dfrac{3}{4}}$", {}, 1),
+        ("number", "4", r"\frac{3}{4}", {}, 0),
+        ("number", "2^2 is 4", r"4^\circ", {}, 1),
+        *(("number", "2", formula, {}, None) for formula in (r"3\sqrt{2}", "x^2", r"2\pi", r"\frac{x}{2}")),
+        ("exact_match", "1.50", 1.5, {}, 1),
+        ("exact_match", "42", 42.0, {}, 1),
+        ("exact_match", "1.50", "1.5", {}, 0),
         ("regex", "<a>one\ntwo</a>", None, {"reward_pattern": "^<a>.*</a>$"}, 1),
         ("regex", "Well: <a></a>", None, {"reward_pattern": "^<a>"}, 0),
         ("json", ' {"a": [1]} ', None, {}, 1),
@@ -118,6 +125,8 @@ FILES = {
     "alone": ("Prompt,testCases\nWhy?,[1]\n", {}, "Why?", {"testCases": "[1]"}),
     "supervised": ("question,response\nWhy?,So.\n", {}, "Question: Why?\nAnswer:\n", {"answer": "So."}),
     "solution": ("prompt,solution,label\nWhy?,So.,0\n", {}, "Why?", {"answer": "So.", "label": "0"}),
+    "attempt": ("prompt,response,ground_truth\nWhy?,No.,So.\n", {}, "Why?", {"answer": "So.", "response": "No."}),
+    "several": ({"prompt": "Why?", "answers": ["a", "b"]}, {}, "Why?", {"answer": ["a", "b"]}),
     "named": (
         "p,gold,answer\nWhy?,So.,no\n",
         {"prompt_column": "p", "response_column": "gold"},
@@ -164,6 +173,22 @@ def test_rows_that_do_not_fit_or_ask(grpo, capsys):
     for rows, message in ((begun, "ends with the assistant's turn"), ([{"text": "a"}], "Name it with --prompt_column")):
         with pytest.raises(InputError, match=message):
             finetune.prepare(**settings | {"dataset": rows, "chat_template": "plain"})
+
+
+def test_it_says_what_the_model_does_not_see_and_rewards_learn_the_epoch(grpo, capsys):
+    epochs, row = [], {"prompt": "Translate", "input": "hello", "solution": "hallo"}
+
+    def noting(prompts, trainer_state):
+        epochs.append(trainer_state.epoch)
+        return [0] * len(prompts)
+
+    given = {"reward": noting, "run_validation": False, "num_epochs": 2, "batch_size_training": 1}
+    finetune.main(**grpo | given | {"dataset": [row, row | {"prompt": "Again"}]})
+    said = " ".join(capsys.readouterr().err.split())
+    assert "get solution as the answer" in said and "the model does not: input" in said
+    assert epochs[-4:] == [0, 0.5, 1, 1.5]
+    with pytest.raises(InputError, match="does not train on images"):
+        finetune.prepare(**grpo | given | {"dataset": [row | {"image": "a.png"}], "output_dir": "other"})
 
 
 def test_a_changed_answer_is_other_data(grpo):

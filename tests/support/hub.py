@@ -25,6 +25,9 @@ class Hub:
         self.commits[name], self.branches[repository, branch] = files, name
         return name
 
+    def files(self, repository):
+        return self.commits.get(self.branches.get((repository, "main")), {})
+
     def answer(self, path, role, body):
         """The status, the content and the headers."""
         if found := re.fullmatch(r"/(\w+/[\w-]+)/resolve/([^/]+)/(.+)", path):
@@ -34,6 +37,8 @@ class Hub:
             if (content := self.commits[commit].get(found[3])) is None:
                 return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             return 200, content, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        if found := re.fullmatch(r"/api/models/(\w+/[\w-]+)/tree/main", path):
+            return 200, [{"type": "file", "path": name, "size": 1, "oid": ""} for name in self.files(found[1])], {}
         if "/tree/" in path:
             return 200, [], {}
         if path == "/api/validate-yaml":
@@ -60,8 +65,13 @@ class Hub:
             return 200, {"id": repository, "private": self.is_private.get(repository, False)}, {}
         if self.refuses_commits:
             return 403, {"error": "The storage is full"}, {}
-        files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-        commit = self.commit(repository, {each["path"]: base64.b64decode(each["content"]) for each in files})
+        files = dict(self.files(repository))
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        commit = self.commit(repository, files)
         return 200, {"commitUrl": f"{self.address}/{repository}/commit/{commit}", "commitOid": commit}, {}
 
 

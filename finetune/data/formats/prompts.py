@@ -28,7 +28,7 @@ from finetune.data.reading.rows import NESTED_TOO_DEEPLY, Malformed, Unusable, c
 from finetune.errors import InputError
 
 _PROMPT = VERBATIM.asks[0]
-_OTHER_ANSWERS = ("solution", "ground_truth")
+_RIGHT_ANSWERS = ("answer", "ground_truth", "solution")  # beside these, a response is some model's attempt
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,18 @@ class PromptsFormat:
     def name(self) -> str:
         return OWN_TEMPLATE if self.supervised.name == OWN_TEMPLATE else "prompts"
 
+    def remark(self, columns: Collection[str]) -> str | None:
+        """Says what becomes of the columns beside the prompt, unless their names do."""
+        found = self.supervised
+        asked = found.columns - {found.answer} if isinstance(found, PairFormat) else found.columns
+        unseen = [key for key in columns if key not in (*asked, self.answer, "")]
+        said = [f"Rewards get {self.answer} as the answer."] * (self.answer not in (None, "answer"))
+        said += [f"Only rewards see these columns, and the model does not: {listed_columns(unseen)}."] * bool(unseen)
+        return " ".join(said) or None
+
     def example(self, cells: Mapping[str, Any]) -> Asked:
         asked, answer = self._prompt_and_answer(cells)
-        if self.answer in ANSWER_COLUMNS:
+        if self.answer in ANSWER_COLUMNS and not _is_plain_list(cells.get(self.answer)):
             answer = answers_in(cells, self.answer, may_be_json=False)
         elif self.answer and cells.get(self.answer) is not None:
             answer = cells[self.answer]
@@ -80,6 +89,10 @@ class PromptsFormat:
         if all(turn.role == "system" for turn in turns):
             raise Unusable("no turn to answer")
         return replace(talk, turns=[turn._replace(trained=False) for turn in turns]), answer
+
+
+def _is_plain_list(cell: Any) -> bool:
+    return isinstance(cell, list) and all(isinstance(each, str | int | float) for each in cell)
 
 
 def as_data(cell: Any) -> Any:
@@ -129,7 +142,7 @@ class PromptsRecogniser:
             )
         found = self._format(ask, rows, columns)
         in_prompt = found.prompts[0][1::2] if isinstance(found, PairFormat) else (ask,)
-        named = (self._flags.get("response_column"), "answer", found.answer, *ANSWERS, *_OTHER_ANSWERS)
+        named = (self._flags.get("response_column"), *_RIGHT_ANSWERS, found.answer, *ANSWERS)
         answer = next((key for key in named if key in columns and key not in in_prompt), None)
         if "response_column" in self._flags and answer != self._flags["response_column"]:
             raise InputError(f"{table}: {named[0]} would be both in the prompt and the answer. Name another column.")
