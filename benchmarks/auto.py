@@ -8,6 +8,7 @@ The JSON and the chats are made from the openings of SAMSum's dialogues. Exits w
 import argparse
 import csv
 import json
+import os
 import re
 import subprocess
 import sys
@@ -52,18 +53,24 @@ def task_flags(task: str, dataset: Path, folder: Path) -> list[str]:
     return ["--model_name", model, "--dataset", str(files[0]), "--eval_dataset", str(files[1]), "--auto"]
 
 
+def clock() -> float:
+    """With one thread it counts the runs' CPU time, which other work on the machine hardly changes."""
+    return sum(os.times()[2:4]) if os.environ.get("OMP_NUM_THREADS") == "1" else time.perf_counter()
+
+
 def timed(arguments: list[str], folder: Path, result: str) -> tuple[dict[str, Any], float]:
-    started = time.perf_counter()
+    started = clock()
     command = [sys.executable, "-m", "finetune", *arguments, "--output_dir", str(folder)]
     finished = subprocess.run(command, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(finished.stderr[-3000:])
     print(finished.stdout[-700:], file=sys.stderr, flush=True)
-    return json.loads((folder / result).read_text()), time.perf_counter() - started
+    return json.loads((folder / result).read_text()), clock() - started
 
 
 def meets_bars(task: str, flags: list[str], folder: Path, runs_separately: bool) -> bool:
-    auto, _ = timed(flags, folder / "auto", "eval_metrics.json")
+    auto, auto_seconds = timed(flags, folder / "auto", "eval_metrics.json")
+    auto_rate = json.loads((folder / "auto" / "run.json").read_text())["settings"]["lr"]
     sweep, seconds = timed(["sweep", *flags, "--grid", json.dumps({"lr": RATES})], folder / "sweep", "sweep.json")
     [best] = (trial for trial in sweep["trials"] if trial["folder"] == sweep["best"])
     rate, loss = best["settings"]["lr"], best["eval_loss"]
@@ -74,7 +81,9 @@ def meets_bars(task: str, flags: list[str], folder: Path, runs_separately: bool)
     is_near = auto["eval_loss"] <= loss + max(0.02 * loss, 0.02)
     if not runs_separately:
         return is_near
-    apart = {each: timed([*flags, "--lr", str(each)], folder / str(each), "eval_metrics.json") for each in RATES}
+    apart = {auto_rate: (auto, auto_seconds)} if auto_rate in RATES else {}
+    for each in (each for each in RATES if each != auto_rate):
+        apart[each] = timed([*flags, "--lr", str(each)], folder / str(each), "eval_metrics.json")
     losses, total = (
         {each: round(own["eval_loss"], 4) for each, (own, _) in apart.items()},
         sum(s for _, s in apart.values()),

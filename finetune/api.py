@@ -126,9 +126,9 @@ def _objects_taken_from(settings: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
     if isinstance(settings.get("tokenizer"), str | os.PathLike):
         settings["tokenizer_name"] = settings.pop("tokenizer")
     for name in ("peft_config", "lora_config"):
-        if (config := settings.pop(name, None)) is not None:
-            is_plain = name == "lora_config" and not hasattr(config, "peft_type")
-            settings |= {name: config} if is_plain else {"use_peft": True, "lora_config": lora_settings_of(config)}
+        if name in settings and (name == "peft_config" or hasattr(settings[name], "peft_type")):
+            config = settings.pop(name)
+            settings |= {} if config is None else {"use_peft": True, "lora_config": lora_settings_of(config)}
     given = settings.pop("callbacks", None) or []
     callbacks = list(given) if isinstance(given, list | tuple) else [given]
     if not all(map(callable, callbacks)):

@@ -91,7 +91,7 @@ def with_attention(config: PretrainedConfig, name: str) -> PretrainedConfig:
 
 def for_next_token(model: PreTrainedModel, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The cache, the mask and whatever else a family carries from one pass of `generate` to the next."""
-    return model._update_model_kwargs_for_generation(outputs, model_kwargs)  # type: ignore[operator,no-any-return]
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder=False)  # type: ignore[operator,no-any-return]
 
 
 def experts_activation(experts: Any) -> Callable[[Tensor], Tensor]:

@@ -250,5 +250,5 @@ def test_export_takes_its_own_flags(settings, capsys):
 
 
 def test_the_python_api_is_small():
-    assert finetune.__all__ == ["full_parameters", "main", "prepare"]
+    assert finetune.__all__ == ["full_parameters", "load", "main", "prepare"]
     assert Path(finetune.__file__).with_name("py.typed").exists()

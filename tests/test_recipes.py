@@ -36,7 +36,7 @@ def test_config(name, tiny_model, data_files, tmp_path):
         tiny = {"model_name": save_vision_model(VISION[name], tmp_path / "model"), "dataset": write_rows(tmp_path)}
     if name in get_args(ObjectiveName):
         tiny = with_objective(tiny, name, teacher=tiny_model())
-    assert finetune.main(config=name, **tiny, max_train_step=1, max_new_tokens=2)["steps"] == 1
+    assert finetune.main(config=name, **tiny | {"max_new_tokens": 2}, max_train_step=1)["steps"] == 1
 
 
 def test_the_slurm_script_starts_this_torchrun_with_time_to_save(monkeypatch):

@@ -13,8 +13,11 @@ from transformers import AutoModelForCausalLM
 
 import finetune
 from finetune.cli import run_command
-from finetune.evaluation.metrics import Scores, answer_scores, differences
+from finetune.config.training_settings import EvaluationSettings
+from finetune.evaluation.metrics import Scores, differences
 from finetune.generation import generator
+from finetune.grading.functions import Answered
+from finetune.grading.metrics import Metrics
 from finetune.tracking import progress
 from tests.support.oracle import encode_file
 from tests.support.ranks import Job, run_cli
@@ -161,6 +164,12 @@ def test_a_stored_run_cannot_choose_code_to_run(settings, capsys):
     assert run_command(["evaluate", "--checkpoint", "out"]) == 2
     assert "--custom_dataset.file" in capsys.readouterr().err and not Path("ran").exists()
     assert evaluate(capsys, "out", "--custom_dataset.file", "mine.py")["samples"] == 1
+
+
+def answer_scores(answers, references):
+    answered = [Answered("", {"answer": right}, said, []) for said, right in zip(answers, references, strict=True)]
+    found = Metrics(EvaluationSettings())(answered, (), ("rouge", "exact_match"))
+    return {name: np.array(scores) for name, scores in found.each.items()}
 
 
 def test_scores_of_answers():

@@ -104,7 +104,7 @@ def test_answers_are_written_beside_their_rows(tiny_model, capsys):
         ["007", '=HYPERLINK("x")', "-5"],
         ["-1+2", "Zoë,\nagain", "@me"],
         ["3", "Hi", "+"],
-        ["", "", ""],
+        ["4", "one", "cell", "more"],
     ]
     with Path("in.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)

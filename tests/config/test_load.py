@@ -93,7 +93,7 @@ def test_a_bad_config_is_explained(content, message):
         ({"model_dtype": "bf16", "use_fp16": True}, "cannot be computed in fp16"),
         ({"use_peft": True, "inference_mode": True}, "nothing would train"),
         ({"lora_config": 4}, "is a group of settings"),
-        ({"learning_rate": 1}, r"Did you mean --lr\?"),
+        ({"learning_rat": 1}, r"Did you mean --lr\?"),
         ({"fsdp_config.optimizer": "SGD"}, "'AdamW', 'anyprecision' or 'adamw_8bit'"),
         ({"early_stopping_patience": 2, "run_validation": False}, "patience goes by the evaluation loss"),
         ({"final_model": "best", "run_validation": False}, "best goes by the evaluation loss"),

@@ -81,7 +81,7 @@ def test_stage_2_keeps_weights_gathered_and_a_flag_overrides_the_file(capsys):
         ({"zero_optimization": {"stage": 0, "offload_optimizer": {"device": "cpu"}}}, "offload_optimizer.device"),
         ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "zero_quantized_weights"),
         ({"optimizer": {"type": "Lamb"}}, 'optimizer.type = "Lamb"'),
-        ({"optimizer": {"params": {"betas": [0.8, 0.9]}}}, "optimizer.params.betas"),
+        ({"optimizer": {"params": {"amsgrad": True}}}, "optimizer.params.amsgrad"),
         ({"scheduler": {"type": "OneCycle"}}, "scheduler.type"),
         ({"fp16": {"enabled": True, "loss_scale": 128}}, "fp16.loss_scale"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both bf16 and fp16"),

@@ -38,6 +38,7 @@ def prepare(monkeypatch):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     monkeypatch.setattr(plan, "tokenizer_and_vision", lambda *_: (tokenizer, None))
     monkeypatch.setattr(plan, "load_config", lambda _: LlamaConfig())
+    monkeypatch.setattr(plan, "hub_commit", lambda _: None)
     monkeypatch.setattr(train, "BaseRecord", MagicMock())
     for name in ("build_model", "choose_forward", "build_step"):
         monkeypatch.setattr(train, name, MagicMock())

@@ -140,8 +140,8 @@ def test_each_rank_reads_only_its_own_experts(settings, tiny_model):
 
 
 def experts_read(settings):
-    names, whole = [], meta_loading._whole
-    meta_loading._whole = lambda source, name, dtype: names.append(name) or whole(source, name, dtype)
+    names, whole = [], meta_loading.whole_tensor
+    meta_loading.whole_tensor = lambda source, name, dtype: names.append(name) or whole(source, name, dtype)
     finetune.prepare(**settings)
     return {name.split(".")[5] for name in names}
 

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoConfig
 
 from finetune.cli import run_command
-from tests.families.support import long_but
+from tests.families.support import exhaustive_but
 from tests.support.published import OTHER_FAMILIES, llama_config
 from tests.support.runs import flags
 from tests.support.tiny import ROOT, write_jsonl
@@ -54,7 +54,7 @@ def test_the_listed_estimate(config, tiny_model, tmp_path, capsys):
     assert state < plan["peak_memory_bytes"]
 
 
-@pytest.mark.parametrize("name", long_but(["gpt-oss-20b"], OTHER_FAMILIES))
+@pytest.mark.parametrize("name", exhaustive_but(["gpt-oss-20b"], OTHER_FAMILIES))
 def test_the_listed_estimate_of_another_family(name, tiny_model, capsys):
     [config] = (path for path in (ROOT / "configs").glob("*.yaml") if f"/{name}\n" in path.read_text())
     model_type, sizes, published = OTHER_FAMILIES[name]

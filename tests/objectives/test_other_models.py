@@ -67,22 +67,16 @@ def test_a_damaged_cache_is_scored_again(dpo, scored):
 
 
 def test_another_reference_is_gone_before_the_trained_model_loads(dpo, tiny_model, monkeypatch):
-    others, build = [], train.build_model
-
-    def noting(*given):
-        others.append(
-            [
-                each
-                for each in gc.get_objects()
-                if isinstance(each, PreTrainedModel) and each.config.model_type == "mistral"
-            ]
+    def references():
+        return sum(
+            isinstance(each, PreTrainedModel) and each.config.model_type == "mistral" for each in gc.get_objects()
         )
-        return build(*given)
 
     gc.collect()
-    monkeypatch.setattr("finetune.commands.train.build_model", noting)
+    before, found, build = references(), [], train.build_model
+    monkeypatch.setattr(train, "build_model", lambda *given: found.append(references()) or build(*given))
     assert_two_steps_match(dpo | {"reference_model": tiny_model("mistral")})
-    assert len(others) == 2 and len(others[1]) == len(others[0])
+    assert found == [before]
 
 
 @pytest.mark.parametrize("flag", ["reference_model", "teacher_model"])

@@ -42,7 +42,7 @@ def test_its_flags_defaults_configs_and_python_names_stay(release, tmp_path):
                 assert set(now[kind][name]["choices"]) >= set(was["choices"]), name
             elif was is not None:  # a function may gain parameters that have defaults
                 assert now[kind][name][: len(was)] == was, name
-                assert all("=" in each for each in now[kind][name][len(was) :]), name
+                assert all("=" in each or each.startswith("**") for each in now[kind][name][len(was) :]), name
 
 
 def test_the_other_spellings_of_flags_stay():

@@ -277,7 +277,7 @@ def test_a_limited_evaluation_scores_the_same_fair_draw_in_both_commands(setting
     run = finetune.prepare(
         **settings | {"max_train_step": 1, "max_eval_step": 1, "val_batch_size": 2, "context_length": 400}
     )
-    scored, whole = run._evaluator.loader.dataset.lengths, run.eval_dataloader.dataset.lengths
+    scored, whole = run._evaluator.answering.rows.samples.lengths, run.eval_dataloader.dataset.lengths
     assert 600 < scored.sum() <= 800 and scored.mean() == pytest.approx(whole.mean(), rel=0.25)
     trained = run.train()
     capsys.readouterr()

@@ -31,8 +31,8 @@ NOTICED = {
     "train_config.save_optimizer": (True, "is no longer needed"),
     "train_config.save_metrics": (True, "is no longer needed"),
     "fsdp_config.checkpoint_type": ("StateDictType.FULL_STATE_DICT", "is no longer needed"),
-    "alpaca_dataset.train_split": ("train", "has no effect: 5%"),
-    "alpaca_dataset.test_split": ("val", "has no effect: 5%"),
+    "alpaca_dataset.train_split": ("train", "has no effect: a part"),
+    "alpaca_dataset.test_split": ("val", "has no effect: a part"),
     "grammar_dataset.data_path": ("here", "has no effect: train_split"),
 }
 SHOWN = set(NOTICED)
