@@ -18,7 +18,8 @@ run.train()
 def test_they_run_show_progress_and_curves_and_survive_an_interrupt(tiny_model):
     notebooks = [nbformat.read(path, as_version=4) for path in PATHS]
     cells = [cell for notebook in notebooks for cell in notebook.cells if cell.cell_type == "code"]
-    for cell in cells:
+    for number, cell in enumerate(cells):
+        cell.id = str(number)
         cell.source = re.sub(r"HuggingFaceTB/[\w-]+", tiny_model(), cell.source).replace("../data", str(ROOT / "data"))
         cell.source = cell.source.replace("as_chat=True", 'as_chat=True, chat_template="plain", max_train_step=2')
     trains = [cell for cell in cells if "run.train()" in cell.source]

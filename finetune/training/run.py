@@ -129,6 +129,8 @@ class Run(Asking):
         with self._tracked() as trackers:
             with stop_requests(self._world.size == 1) as signals:
                 self._run_steps(range(history.steps_done + 1, last + 1), trackers, [], lambda: bool(signals), last)
+            if any(self._world.gather(bool(signals))):  # it came in the last step
+                raise Stopped
             if (latest := history.evaluations.get(history.steps_done)) is None:
                 # Kept out of the history, where it would sway early stopping and the best step.
                 latest = self._evaluator.record(history.steps_done, lambda: None)

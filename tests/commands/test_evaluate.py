@@ -90,7 +90,8 @@ def test_the_hold_out_is_found_again_and_other_data_gets_the_runs_template(setti
     trained = finetune.main(**settings | flags | {"dataset": write_jsonl("rows.jsonl", rows)})
     results = evaluate(capsys, "out")
     assert (results["samples"], results["eval_loss"]) == (2, pytest.approx(trained["eval_loss"], abs=1e-5))
-    assert run_command(["evaluate", "--checkpoint", "out", "--seed", "1"]) == 2
+    assert evaluate(capsys, "out", "--seed", "1")["eval_loss"] == results["eval_loss"]  # it is for sampling
+    assert run_command(["evaluate", "--checkpoint", "out", "--holdout_size", "5"]) == 2
     assert "cannot be told from those that it trained on" in capsys.readouterr().err
     assert run_command(["export", "--checkpoint", "out", "--output_dir", "merged"]) == 0
     exported = evaluate(capsys, "merged", "--dataset", "rows.jsonl", "--response_column", "name")

@@ -185,7 +185,7 @@ def test_it_says_what_the_model_does_not_see_and_rewards_learn_the_epoch(grpo, c
     given = {"reward": noting, "run_validation": False, "num_epochs": 2, "batch_size_training": 1}
     finetune.main(**grpo | given | {"dataset": [row, row | {"prompt": "Again"}]})
     said = " ".join(capsys.readouterr().err.split())
-    assert "get solution as the answer" in said and "the model does not: input" in said
+    assert "get solution as the answer" in said and "the model does not: 'input'" in said
     assert epochs[-4:] == [0, 0.5, 1, 1.5]
     with pytest.raises(InputError, match="does not train on images"):
         finetune.prepare(**grpo | given | {"dataset": [row | {"image": "a.png"}], "output_dir": "other"})
