@@ -85,7 +85,7 @@ def test_the_readmes_commands(on_a_tiny_model):
 
 
 def test_the_tutorials_commands(on_a_tiny_model):
-    page = (ROOT / "docs" / "tutorial.md").read_text()
+    page = (ROOT / "docs" / "tutorial.md").read_text().replace("\\\n", "")
     [usage] = re.findall("```python\n(.*?)```", page, re.DOTALL)
     train, evaluate, serve = map(shlex.split, re.findall(r"^finetune (.*)", page, re.MULTILINE))
     assert run_command(train) == run_command(evaluate) == 0
