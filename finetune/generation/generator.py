@@ -64,7 +64,8 @@ class Generator:
         # Under FSDP all ranks have to call the same modules, and an image calls more of them.
         if isinstance(self.model, FSDPModule) and self.world.data_size > 1 and any(r.question.media for r in requests):
             return self._undealt().complete(requests, max_new_tokens, sampling, after_batch)
-        hands = [self._batches(hand, requests, max_new_tokens) for hand in _dealt(requests, self.world.data_size)]
+        dealt = _dealt(requests, max_new_tokens, self.world.data_size)
+        hands = [self._batches(hand, requests, max_new_tokens) for hand in dealt]
         own: dict[int, Completion] = {}
         for batches in itertools.zip_longest(*hands, fillvalue=list[int]()):
             if indices := batches[self.world.data_rank]:
@@ -191,13 +192,17 @@ class Generator:
             yield
 
 
-def _dealt(requests: Sequence[Request], ranks: int) -> list[list[int]]:
-    """Each rank's, from the shortest to the longest. A row's sequences stay together."""
+def _dealt(requests: Sequence[Request], max_new_tokens: int, ranks: int) -> list[list[int]]:
+    """Equal tokens for each rank, in one range of lengths so that it pads little. A row's sequences stay together."""
     of_rows: dict[int, list[int]] = {}
     for index, request in enumerate(requests):
         of_rows.setdefault(request.key.row, []).append(index)
     groups = sorted(of_rows.values(), key=lambda group: len(requests[group[0]].question.tokens))
-    return [[index for group in groups[rank::ranks] for index in group] for rank in range(ranks)]
+    costs = [len(group) * (len(requests[group[0]].question.tokens) + max_new_tokens) for group in groups]
+    hands, total = [list[int]() for _ in range(ranks)], sum(costs)
+    for group, cost, end in zip(groups, costs, itertools.accumulate(costs), strict=True):
+        hands[(2 * end - cost) * ranks // (2 * total)] += group
+    return hands
 
 
 def answer_text(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:

@@ -10,7 +10,7 @@ import torch
 from finetune.cli import run_command
 from finetune.data.tokenizing.encoder import Question
 from finetune.errors import TrainingError
-from finetune.generation.generator import GREEDY, Generator, Request, Room
+from finetune.generation.generator import GREEDY, Generator, Request, Room, _dealt
 from finetune.generation.sampling import Key, Sampling
 from finetune.model.precision import Precision
 from finetune.parallel.world import World
@@ -114,6 +114,12 @@ def test_no_more_prompts_are_computed_at_once_than_there_is_room_for(tiny_model,
     generator.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
     generator.complete(requests_of([[1, 2, 3, 4, 5 + row] for row in range(3)], 4), 2, GREEDY)
     assert shapes == [(2, 5), (8, 1), (1, 5), (4, 1)]
+
+
+def test_each_rank_gets_whole_groups_of_like_length_and_as_many_tokens():
+    requests = requests_of([[1] * length for length in (28, 8, 8, 8)], 2)
+    assert _dealt(requests, 2, 2) == [[2, 3, 4, 5, 6, 7], [0, 1]]
+    assert _dealt([], 2, 2) == [[], []]
 
 
 def run_each(*commands):
