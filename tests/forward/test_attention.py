@@ -129,5 +129,5 @@ def test_flash_attention_is_checked_at_the_start_and_dropped_alone(settings, mon
 
 @pytest.mark.gpu
 def test_on_a_gpu_nothing_is_dropped(settings, capsys):
-    finetune.main(**settings | {"device": "cuda", "mixed_precision": "auto", "compile": True})
+    finetune.main(**settings | {"max_train_step": 6, "device": "cuda", "mixed_precision": "auto", "compile": True})
     assert "warning" not in capsys.readouterr().err
