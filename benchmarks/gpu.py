@@ -36,7 +36,7 @@ def describe_machine() -> dict[str, Any]:
 
     import finetune.commands.train  # noqa: F401  # a package that is missing shows here, and not in every stage
     from finetune.forward.flash_attention import has_flash
-    from finetune.memory.fitting import capacity
+    from finetune.memory.capacity import capacity
 
     gpus, precision = torch.cuda.device_count(), fastest_precision()
     device = torch.device("cuda" if gpus else "cpu")

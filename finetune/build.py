@@ -22,10 +22,12 @@ from finetune.forward.recomputation import checkpoint_activations
 from finetune.model.architectures import (
     Model,
     architecture_of,
+    brings_code,
     check_freezing,
     families_with,
     freeze,
     sees_images,
+    splits_tokens,
     transformer_of,
     vocabulary_size,
 )
@@ -182,7 +184,17 @@ def _filled_in_place(
     return adapted, layout
 
 
-def check_layout(settings: LoadingSettings, config: PretrainedConfig, world: World) -> None:
+def check_layout(settings: Settings, config: PretrainedConfig, world: World) -> None:
+    if settings.sequence_tiling == "true":
+        _check_splitting_tokens("--sequence_tiling", settings, config)
+    if world.context_size > 1:
+        _check_splitting_tokens("--context_parallel", settings, config)
+        if world.size % (needed := world.context_size * world.tensor_size):
+            beside = f" with --tensor_parallel {world.tensor_size}" * (world.tensor_size > 1)
+            raise InputError(
+                f"--context_parallel {world.context_size}{beside} needs a multiple of {needed} processes, and this job "
+                f"has {world.size}. Start it with torchrun --nproc_per_node {needed}."
+            )
     if world.splits_model:
         _check_architecture(settings, config, world)
         if obstacle := _obstacle(config, world.tensor_size, world.stages, world.size):
@@ -191,18 +203,29 @@ def check_layout(settings: LoadingSettings, config: PretrainedConfig, world: Wor
         mesh_shape(settings.fsdp_config, world)
 
 
+def _check_splitting_tokens(flag: str, settings: LoadingSettings, config: PretrainedConfig) -> None:
+    if not splits_tokens(settings, config):
+        raise InputError(
+            f"{flag} splits the rows of these architectures: {families_with(attrgetter('splits_layers'))}. "
+            f"{_described(settings, config)}. Leave it out, and save memory with --offload_activations."
+        )
+
+
 def _check_architecture(settings: LoadingSettings, config: PretrainedConfig, world: World) -> None:
-    brings_code = settings.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     for flag, size, splits in (
         ("--tensor_parallel", world.tensor_size, attrgetter("splits_matrices")),
         ("--pipeline_parallel", world.stages, attrgetter("splits_layers")),
     ):
-        if size > 1 and (brings_code or not splits(architecture_of(config.model_type))):
-            kind = "brings its own code" if brings_code else f"is a {config.model_type} model"
+        if size > 1 and (brings_code(settings, config) or not splits(architecture_of(config.model_type))):
             raise InputError(
                 f"{flag} splits these architectures: {families_with(splits)}. "
-                f"{settings.model_name} {kind}. Leave it out, and use --enable_fsdp."
+                f"{_described(settings, config)}. Leave it out, and use --enable_fsdp."
             )
+
+
+def _described(settings: LoadingSettings, config: PretrainedConfig) -> str:
+    kind = "brings its own code" if brings_code(settings, config) else f"is a {config.model_type} model"
+    return f"{settings.model_name} {kind}"
 
 
 def _obstacle(whole: PretrainedConfig, tensor_size: int, stages: int, processes: int) -> str | None:

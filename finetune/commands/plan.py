@@ -1,6 +1,7 @@
 """`finetune plan`, which is also the first half of `train`: the data, the schedule and the memory, without weights."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -49,7 +50,8 @@ from finetune.forward.execution import Execution, checkpointed_layers
 from finetune.generation.rollouts import try_rewards
 from finetune.grading.metrics import Metrics
 from finetune.grading.rewards import Rewards
-from finetune.memory.fitting import Planner, capacity
+from finetune.memory.capacity import capacity
+from finetune.memory.fitting import Planner
 from finetune.memory.shape import shape_of
 from finetune.memory.vision_tower import most_pixel_values
 from finetune.memory.workload import RolloutShape, Workload
@@ -127,7 +129,7 @@ class Plan:
 
 def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
     """The plan of a run that starts afresh, on a machine that need not be this one."""
-    processes = options.world_size or settings.tensor_parallel * settings.pipeline_parallel
+    processes = options.world_size or settings.tensor_parallel * settings.pipeline_parallel * settings.context_parallel
     fsdp = settings.fsdp_config
     is_by_node = fsdp.strategy == "HYBRID_SHARD" and not (fsdp.sharding_group_size or fsdp.replica_group_size)
     if settings.enable_fsdp and is_by_node and processes > 1:
@@ -136,7 +138,7 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
             "Give a node's data-parallel processes as --fsdp_config.sharding_group_size."
         )
     device = _planned_device(settings, processes)
-    world = PlannedWorld(0, processes, device, None, settings.tensor_parallel, settings.pipeline_parallel)
+    world = PlannedWorld.of(0, processes, device, None, settings)
     plan = make_plan(settings, world, None)
     warn_of_risks(plan)
     can_tell = not _chat_tokens(plan) or has_weights_at_hand(plan.settings)
@@ -148,7 +150,7 @@ def preview(settings: Settings, options: PlanSettings) -> dict[str, Any]:
         if options.show
         else {}
     )
-    return plan.describe() | size_up(plan)[1] | tokens | examples
+    return plan.describe() | size_up(plan)[1] | {"longest_rows": _planner(plan).longest_rows()} | tokens | examples
 
 
 def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None, kept: Kept | None = None) -> Plan:
@@ -407,10 +409,12 @@ def _prepared_once_per_node(
     return splits, tokenizer, vision
 
 
-def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, dict[str, Any]]:
-    """The execution, and the keys that `plan --json` has about it. A model may already be built for `settled`."""
+def _planner(plan: Plan) -> Planner:
     settings, cadence, config, world = plan.settings, plan.cadence, plan.config, plan.world
-    available = settings.device_memory or capacity(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", world.size)))
+    on_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    available = settings.device_memory or capacity(world.device, on_node)
+    is_elsewhere = isinstance(world, PlannedWorld) and (settings.device_memory or world.size > 1)
+    on_host = math.inf if is_elsewhere else capacity(torch.device("cpu"), on_node)
     samples, vision = plan.splits.train, plan.encoder.vision
     pixel_values = most_pixel_values(samples, vision) if vision else 0
     rollouts = RolloutShape(settings.num_generations, settings.max_new_tokens) if settings.reads_prompts else None
@@ -419,7 +423,12 @@ def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, di
     other = None
     if plan.other_model and not settings.compares_reference:
         other = shape_of(*plan.other_model, choose_method(*plan.other_model))
-    planner = Planner.of(settings, config, plan.adapter, world, workload, tokens, available, other)
+    return Planner.of(settings, config, plan.adapter, world, workload, tokens, available, other, on_host)
+
+
+def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, dict[str, Any]]:
+    """The execution, and the keys that `plan --json` has about it. A model may already be built for `settled`."""
+    settings, world, planner = plan.settings, plan.world, _planner(plan)
     fit, layers = planner.fit(settled), len(planner.estimator.shape.layers)
     execution = fit.execution
     return execution, {
@@ -427,7 +436,8 @@ def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, di
         "memory": {
             "device": world.device.type,
             "world_size": world.size,
-            "available_bytes": available,
+            "available_bytes": planner.capacity,
+            "host_bytes": fit.on_host,
             "parts": fit.parts,
             "omits_images": False,
             "fits": fit.fits,
@@ -441,12 +451,16 @@ def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, di
             "micro_batch_tokens": execution.token_budget,
             "layers": layers,
             "checkpointed_layers": checkpointed_layers(execution.checkpointed_part, layers),
+            "sequence_tiling": execution.tiles_layers,
+            "context_parallel": world.context_size,
             "offload_activations": execution.offloads_activations,
             "offload_embeddings": execution.offloads_embeddings,
             "reduces_once": execution.reduces_once,
             "cached_tokens": execution.cached_tokens,
             "samples_gathered": execution.samples_gathered,
             "compile": execution.compile_cache is not None,
-            "shared_prefix_saving": workload.shared_part(execution.token_budget, execution.least_saving),
+            "shared_prefix_saving": planner.workload.shared_part(
+                execution.token_budget * world.context_size, execution.least_saving
+            ),
         },
     }

@@ -52,7 +52,7 @@ def sweep(
     with muted(logging.WARNING):  # their notices are the first one's
         settings = [checked({**flags, **by_full_name(point)}) for point in points]
     _check(first, by_full_name(points[0]))
-    world = join_world(first.device, first.enable_fsdp, first.tensor_parallel, first.pipeline_parallel)
+    world = join_world(first.device, first.enable_fsdp, first)
     with ExitStack() as stack:
         folder = world.on_main(lambda: RunFolder(first).path)
         state = world.on_main(lambda: _opened(folder, points, first, options.prune, stack))

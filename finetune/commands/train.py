@@ -49,6 +49,7 @@ from finetune.objectives.distill import Distillation
 from finetune.objectives.grpo import Grpo
 from finetune.objectives.preference import Preference
 from finetune.objectives.scoring import SequenceScorer
+from finetune.parallel.context import context_group
 from finetune.parallel.layout import Layout
 from finetune.parallel.world import World, join_world
 from finetune.runs.base_model import BaseRecord, check_starting_adapter
@@ -101,7 +102,7 @@ class _Loaded(NamedTuple):
 def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None, kept: Kept | None = None) -> Run:
     gc.collect()  # an earlier run's model must be gone before this one's loads
     handed, kept = handed or Handed(), kept or Kept()
-    world = join_world(settings.device, settings.enable_fsdp, settings.tensor_parallel, settings.pipeline_parallel)
+    world = join_world(settings.device, settings.enable_fsdp, settings)
     folder.path = world.on_main(lambda: folder.path)
     if settings.push_to_hub:
         world.on_main(partial(check_token, settings))
@@ -201,7 +202,9 @@ def _load(plan: Plan, execution: Execution, handed: Any, kept: Kept) -> _Loaded:
     torch.manual_seed(settings.seed)
     built = build_model(settings, plan.config, plan.adapter, encoder.tokenizer, precision, world, execution, weights)
     model, samples, length = built.model, plan.splits.train, settings.context_length
-    forward = choose_forward(model, built.layout.module, precision, samples, length, execution, world, encoder.vision)
+    forward = choose_forward(
+        model, built.layout.module, precision, samples, length, execution, world, encoder.vision, context_group(world)
+    )
     start = StartingWeights(model, "cpu") if kept.holds_models else None
     return _Loaded(built, forward, _fit_to_fallback(plan, forward, execution), start)
 
@@ -335,6 +338,9 @@ def _fit_to_fallback(plan: Plan, forward: Forward, planned: Execution) -> dict[s
     plan = replace(plan, settings=plan.settings.model_copy(update=changes))
     execution, sizes = plan.world.on_main(lambda: size_up(plan, planned))
     forward.token_budget = execution.token_budget
+    if isinstance(forward, FlatForward):
+        lean = {name: getattr(execution, name) for name in ("tiles_layers", "offloads_activations")}
+        forward.execution = replace(forward.execution, **lean)
     if execution.checkpointed_part or planned.checkpointed_part:
         checkpoint_activations(transformer_of(forward.model), execution)
     if execution != replace(planned, disabled=execution.disabled, fast_path=execution.fast_path):
@@ -397,7 +403,7 @@ def _describe_execution(
             "device": world.device.type,
             "processes": world.size,
             "data_parallel": world.data_size,
-            "layout": layout.name,
+            "layout": layout.name + f", with each row split over {world.context_size}" * (world.context_size > 1),
             **precision.describe(),
             "path": forward.name,
             "micro_batch_tokens": forward.token_budget,

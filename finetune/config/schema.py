@@ -86,7 +86,7 @@ class ComputeSettings(ExecutionSettings, ParallelSettings, ModelGroups):
         """What --activation_checkpointing is, after the flags that also decide it."""
         if self.activation_checkpointing != "auto":
             return self.activation_checkpointing
-        if self.offload_activations == "true":
+        if "true" in (self.offload_activations, self.sequence_tiling):
             return "true"
         if self.enable_fsdp and "fsdp_activation_checkpointing" in self.fsdp_config.model_fields_set:
             return "true" if self.fsdp_config.fsdp_activation_checkpointing else "false"
@@ -163,6 +163,8 @@ class Settings(
                 "--offload_activations moves the inputs of recomputed layers, and --activation_checkpointing false "
                 "leaves none. Give one of them."
             )
+        for contradiction in self._long_row_contradictions():
+            raise ValueError(contradiction)
         if self.offload_embeddings == "true" and self.shards_model:
             raise ValueError(
                 "--offload_embeddings needs a whole model in each process. Leave it out; "
@@ -195,6 +197,15 @@ class Settings(
         if self.fsdp_config.hsdp and self.fsdp_config.sharding_strategy == "NO_SHARD":
             raise ValueError("--fsdp_config.hsdp contradicts the strategy NO_SHARD. Give one of them.")
         return self
+
+    def _long_row_contradictions(self) -> Iterator[str]:
+        if self.sequence_tiling == "true" and self.activation_checkpointing == "false":
+            yield "--sequence_tiling recomputes every layer. Leave out --activation_checkpointing false."
+        if self.context_parallel > 1 and self.pipeline_parallel > 1:
+            yield "--context_parallel does not run with --pipeline_parallel. Shard the layers with --enable_fsdp."
+        if not self.fast_path and (self.context_parallel > 1 or self.sequence_tiling == "true"):
+            flag = "--context_parallel" if self.context_parallel > 1 else "--sequence_tiling"
+            yield f"{flag} is a part of the fast path. Leave out --fast_path false."
 
     def _model_contradictions(self, trains: bool) -> Iterator[str]:
         if self.use_peft and self.lora_config.inference_mode:
@@ -242,6 +253,8 @@ class Settings(
         if trains and (self.temperature == 0 or self.top_k == 1):
             flag = "--top_k 1" if self.top_k == 1 else "--temperature 0"
             yield f"With {flag}, a prompt's completions are all the same, and {objective} compares them. Leave it out."
+        if trains and self.context_parallel > 1:
+            yield f"{objective} writes its own text, which --context_parallel cannot split. Leave that out."
         if trains and self.tensor_parallel * self.pipeline_parallel > 1:
             flag = "--tensor_parallel" if self.tensor_parallel > 1 else "--pipeline_parallel"
             yield f"{objective} does not run with {flag}. Leave that out, and shard with --enable_fsdp."

@@ -220,6 +220,7 @@ class DistributedSettings(Section):
     enable_fsdp: bool = Field(False, description="Shard the model over the processes, instead of replicating it")
     tensor_parallel: int = Field(1, ge=1, description="Processes that split each layer's matrices between them")
     pipeline_parallel: int = Field(1, ge=1, description="Stages that the layers are split into, each on its processes")
+    context_parallel: int = Field(1, ge=1, description="Processes that split each row's tokens between them")
     deepspeed: Text | None = Field(None, description="A DeepSpeed JSON config, to translate into these settings")
 
 
@@ -240,6 +241,9 @@ class ExecutionSettings(Section):
     )
     activation_checkpointing: Switch = Field(
         "auto", description="Recompute layers in the backward pass. auto: as many as each micro-batch needs to fit"
+    )
+    sequence_tiling: Switch = Field(
+        "auto", description="Take a row beyond --micro_batch_tokens through each layer in tiles. auto: if it has to"
     )
     offload_activations: Switch = Field(
         "auto", description="Recompute layers, and keep their inputs in host memory. auto: if the GPU needs the room"

@@ -123,6 +123,7 @@ class MicroBatch:
     keys: tuple[Spans, ...]  # where those lie, after the prefix that the sample takes from earlier ones
     places: tuple[Spans, ...]  # of each segment's tokens, without padding
     target_positions: torch.Tensor  # those that predict a target, in the segments' order; a shared one may repeat
+    host_target_positions: torch.Tensor
     targets: torch.Tensor  # with buckets, filled up with NO_LOSS
     target_counts: tuple[int, ...]  # how many of those each segment has
     samples: tuple[int, ...]  # each segment's
@@ -161,6 +162,7 @@ class MicroBatch:
         positions = positions_in(tuple(span for sample in range(len(segments)) for span in places[sample]))
         predicting, targets = torch.from_numpy(positions)[labels != NO_LOSS], labels[labels != NO_LOSS]
         padding = 0, bucket(len(targets)) - len(targets) if bucketed else 0
+        predicting = functional.pad(predicting, padding)
         return cls(
             input_ids=sent(input_ids, device),
             host_ids=input_ids,
@@ -168,7 +170,8 @@ class MicroBatch:
             lengths=tuple(branch.length - branch.shared for branch in own),
             keys=tuple(places[branch.sample] for branch in own),
             places=tuple(sliced(places[at], 0, len(segment.input_ids)) for at, segment in enumerate(given)),
-            target_positions=sent(functional.pad(predicting, padding), device),
+            target_positions=sent(predicting, device),
+            host_target_positions=predicting,
             targets=sent(functional.pad(targets, padding, value=NO_LOSS), device),
             target_counts=tuple(target_count([segment]) for segment in given),
             samples=tuple(segment.sample for segment in given),

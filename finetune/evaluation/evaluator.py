@@ -115,7 +115,7 @@ def sample_losses(
         for first in range(0, len(samples), _SAMPLES_AT_ONCE):
             indices = range(first, min(first + _SAMPLES_AT_ONCE, len(samples)))
             groups = [group for index in indices for group in _pieces(samples, index, media(index), longest)]
-            for segments in cut_by_budget(groups, forward.token_budget, 1, forward.least_saving):
+            for segments in cut_by_budget(groups, forward.token_budget * forward.ranks, 1, forward.least_saving):
                 for segment, log_prob in zip(segments, _sequence_log_probs(forward, segments, device), strict=True):
                     losses[segment.sample] -= log_prob
             tally.add(len(indices))

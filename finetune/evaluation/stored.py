@@ -14,7 +14,7 @@ from finetune.evaluation.evaluator import sample_losses
 from finetune.evaluation.metrics import Scores
 from finetune.evaluation.preferences import log_probs_of, with_rewards
 from finetune.evaluation.rewards import reward_scores
-from finetune.forward.execution import usual_execution
+from finetune.forward.execution import inference_execution
 from finetune.forward.self_check import choose_forward
 from finetune.generation.generator import Generator
 from finetune.generation.rollouts import Rollouts
@@ -23,6 +23,7 @@ from finetune.grading.rewards import Rewards
 from finetune.objectives.base import load_objective
 from finetune.objectives.preference import Preference
 from finetune.objectives.scoring import SequenceScorer
+from finetune.parallel.context import context_group
 from finetune.runs.loading import Reopened
 
 _ROWS_AT_ONCE = 4
@@ -52,9 +53,18 @@ class StoredScorer:
             rollouts = Rollouts(generator, self._rewards, settings.max_new_tokens, *steps)
             scores = reward_scores(rollouts, samples, range(len(samples)), answering.sampling)
             return Scored(replace(scores, of_answers=self._rows.scores(scores.answers)), {})
-        model, execution, length = built.model, usual_execution(settings, world.device), settings.context_length
+        model, length = built.model, settings.context_length
+        execution = inference_execution(settings, model.config, world.device)
         forward = choose_forward(
-            model, model, opened.precision, samples, length, execution, world, opened.encoder.vision
+            model,
+            model,
+            opened.precision,
+            samples,
+            length,
+            execution,
+            world,
+            opened.encoder.vision,
+            context_group(world),
         )
         said = answering.answers() if answers else []
         scores = Scores(np.zeros(0), np.zeros(0), said, self._rows.scores(said))

@@ -1,5 +1,6 @@
 """Attention that stays inside each sample of a flat batch, behind transformers' `AttentionInterface`."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from finetune.data.micro_batches import MicroBatch
+from finetune.data.stretches import Hand
 from finetune.forward.flash_attention import FlashPlan, flash_attention, suits_flash
 from finetune.forward.lora import Masks
 from finetune.forward.mixers import PaddedSamples
@@ -41,12 +43,24 @@ class SampleLayout:
     Not a dataclass, which FSDP would copy for each layer.
     """
 
-    def __init__(self, batch: MicroBatch, flash: bool = False, masks: Masks | None = None) -> None:
+    def __init__(
+        self, batch: MicroBatch, flash: bool = False, masks: Masks | None = None, hand: Hand | None = None
+    ) -> None:
+        """With `hand`, the layer gets only those tokens, and the others' keys come from the two functions below."""
         self.flash, self.masks = flash, masks or {}
+        self.of_all_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.with_earlier: Callable[..., list[torch.Tensor]] | None = None
         self.kinds: dict[Kind, None] = {}  # those that the layers have asked for, in order
-        self.tiles = cache(partial(tiles_of, batch.lengths, batch.keys))
-        self.flash_plan = cache(partial(FlashPlan, batch.lengths, batch.keys, device=batch.input_ids.device))
-        self.padded = cache(partial(PaddedSamples.of, batch.lengths, batch.keys, batch.input_ids.device))
+        samples, device = hand or (batch.lengths, batch.keys), batch.input_ids.device
+        self.tiles = cache(partial(tiles_of, *samples))
+        self.flash_plan = cache(partial(FlashPlan, *samples, device=device))
+        self.padded = cache(partial(PaddedSamples.of, *samples, device))
+
+    def with_other_tokens(self, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
+        """Takes and returns [heads, tokens, head size]."""
+        rows = [each.transpose(0, 1) for each in (key, value)]
+        rows = list(map(self.of_all_ranks, rows)) if self.of_all_ranks else rows
+        return [each.transpose(0, 1) for each in (self.with_earlier(*rows) if self.with_earlier else rows)]
 
 
 class InProgress:
@@ -88,6 +102,7 @@ def per_sample_attention(
     layout, scale = sample_layout, query.shape[-1] ** -0.5 if scaling is None else scaling
     # With fp32 weights under autocast, the rotary embedding leaves queries and keys in fp32.
     query, key, value = (tensor.squeeze(0).to(value.dtype) for tensor in (query, key, value))
+    key, value = layout.with_other_tokens(key, value)
     layout.kinds[Kind(len(query), len(key), key.shape[-1], sliding_window, softcap, s_aux is not None)] = None
     if layout.flash and not (dropout or softcap) and suits_flash(key.shape[-1], value.shape[-1]):
         output = flash_attention(query, key, value, layout.flash_plan(sliding_window), scale, s_aux)

@@ -31,6 +31,8 @@ class Forward(ABC):
     token_budget = 1
     least_saving = math.inf
     bucketed = False
+    ranks = 1  # that split a micro-batch's tokens, each with a budget of its own
+    tile_in_progress: slice | None = None  # of this rank's tokens, while a layer computes only those
 
     def __init__(self, model: Model, module: nn.Module, precision: Precision) -> None:
         self.model = model
@@ -60,6 +62,10 @@ class Forward(ABC):
     @abstractmethod
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """What a pipeline stage without the head hands to the next one."""
+
+    def uses(self, batch: MicroBatch) -> Tensor:
+        """`batch.uses()`, of the tokens that this rank computes."""
+        return batch.uses()
 
     def micro_batch(self, segments: Sequence[Segment], device: torch.device) -> MicroBatch:
         return MicroBatch.of(segments, device, least_saving=self.least_saving, bucketed=self.bucketed)

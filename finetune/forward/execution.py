@@ -8,7 +8,7 @@ import torch
 from transformers import PretrainedConfig
 
 from finetune.config.schema import ComputeSettings
-from finetune.model.architectures import rotary_switch
+from finetune.model.architectures import rotary_switch, splits_tokens
 
 _TOKEN_BUDGET = {"cpu": 2048, "mps": 2048, "cuda": 4096}
 # The least part of the tokens that sharing has to save. Gathering the keys has a cost too.
@@ -24,6 +24,7 @@ class Execution:
     disabled: frozenset[str] = frozenset()  # of --disable_optimizations
     # The most tokens that a micro-batch may have with no layer recomputed, with one, and so on for each of the model's.
     token_limits: tuple[int, ...] = (0,)
+    tiles_layers: bool = False  # a micro-batch beyond the budget goes through each layer in tiles of that size
     offloads_activations: bool = False
     offloads_embeddings: bool = False
     reduces_once: bool = False  # FSDP keeps the gradients whole until a step's last micro-batch
@@ -49,10 +50,19 @@ def usual_execution(settings: ComputeSettings, device: torch.device) -> Executio
         checkpointed_part=float(settings.recomputation == "true"),
         least_saving=_LEAST_SAVING[sharing],
         disabled=frozenset(settings.disable_optimizations or ()),
+        tiles_layers=settings.sequence_tiling == "true",
         offloads_activations=settings.offload_activations == "true",
         offloads_embeddings=settings.offload_embeddings == "true",
         bucketed=bucketed,
         fast_path=settings.fast_path,
+    )
+
+
+def inference_execution(settings: ComputeSettings, config: PretrainedConfig, device: torch.device) -> Execution:
+    """Without a backward pass nothing is recomputed, and tiles cost nothing."""
+    tiles = settings.sequence_tiling != "false" and splits_tokens(settings, config)
+    return replace(
+        usual_execution(settings, device), checkpointed_part=0.0, offloads_activations=False, tiles_layers=tiles
     )
 
 

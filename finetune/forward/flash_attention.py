@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from finetune.data.micro_batches import Spans, positions_in, sent, size_of, sliced
+from finetune.data.samples import Integers
 from finetune.private_apis import flash_attention_backward, flash_attention_forward
 
 # Older versions hand grouped heads to the kernel without being asked.
@@ -64,7 +65,7 @@ class FlashPlan:
     def __init__(self, lengths: Sequence[int], keys: Sequence[Spans], window: int | None, device: torch.device) -> None:
         shared = [size_of(spans) - length for length, spans in zip(lengths, keys, strict=True)]
         self.reach = window - 1 if window is not None and window < max(map(size_of, keys)) else -1
-        groups = list(_groups(lengths, shared))[::-1] if self.reach < 0 and any(shared) else []
+        groups = list(_groups(lengths, shared, keys))[::-1] if self.reach < 0 and any(shared) else []
         skipped = [0 if self.reach < 0 else max(count - self.reach, 0) for count in shared]
         for samples, prefix in groups:
             skipped[samples.start : samples.stop] = [prefix] * len(samples)
@@ -78,30 +79,46 @@ class FlashPlan:
 
         self.own = _Sequences.of(lengths, [size_of(spans) for spans in own], device)
         self.own_keys = sum(map(size_of, own))
-        self.key_positions = on_device(tuple(itertools.chain(*own, *prefixes))) if any(shared) else None
+        read = tuple(itertools.chain(*own, *prefixes))
+        ends = [0, *(span.stop for span in read)]
+        are_leading = not groups and all(span.start == end for span, end in zip(read, ends, strict=False))
+        self.key_positions = None if are_leading else on_device(read)
         self.prefixes: tuple[Tensor, _Sequences] | None = None
         if groups:
             sizes = [len(span) for span in followers], [prefix for _, prefix in groups]
             self.prefixes = on_device(followers), _Sequences.of(*sizes, device)
 
 
-def _groups(lengths: Sequence[int], shared: Sequence[int]) -> Iterator[_Group]:
+def _groups(lengths: Sequence[int], shared: Sequence[int], keys: Sequence[Spans]) -> Iterator[_Group]:
     """The cut into groups that copies the fewest keys: a group of n samples saves n - 1 copies of its prefix.
 
     A prefix is worth a second call only if those copies would move more than the group's own tokens.
     """
     counts, saved, firsts = np.array(shared), np.zeros(len(shared) + 1, dtype=np.int64), []
+    # With context parallelism, neighbours may be pieces of unrelated samples.
+    with_next = np.array([*map(_in_common, keys, keys[1:]), 0])
+
+    def prefixes(end: int) -> Integers:
+        """Of the groups that end here, from the smallest."""
+        limits = np.minimum(counts[:end], np.append(with_next[: end - 1], counts[end - 1]))
+        return np.minimum.accumulate(limits[::-1])
+
     for end in range(1, len(shared) + 1):  # the best cut of the first `end` samples, by the size of its last group
-        savings = saved[:end][::-1] + np.arange(end) * np.minimum.accumulate(counts[:end][::-1])
+        savings = saved[:end][::-1] + np.arange(end) * prefixes(end)
         saved[end] = savings.max()
         firsts.append(end - 1 - int(savings.argmax()))
     end = len(shared)
     while end:
         first = firsts[end - 1]
-        prefix = min(shared[first:end])
+        prefix = int(prefixes(end)[end - 1 - first])
         if (end - first - 1) * prefix > sum(lengths[first:end]):
             yield _Group(range(first, end), prefix)
         end = first
+
+
+def _in_common(first: Spans, second: Spans) -> int:
+    """How many leading keys. A place has one past, so spans that start alike have all before them alike."""
+    return sum(min(len(one), len(other)) for one, other in zip(first, second, strict=False) if one.start == other.start)
 
 
 def flash_attention(
@@ -109,6 +126,8 @@ def flash_attention(
 ) -> Tensor:
     """Takes [heads, tokens, head size], and returns [tokens, heads, head size]."""
     query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    if plan.key_positions is None and len(key) > plan.own_keys:  # the others are for other ranks
+        key, value = key[: plan.own_keys], value[: plan.own_keys]
     if plan.key_positions is None and sinks is None:
         output = varlen_attn(query, key, value, *plan.own, scale=scale, window_size=(plan.reach, 0), **_GROUPED)
     else:

@@ -105,8 +105,10 @@ class _SummedLogProbs(torch.autograd.Function):
         matrix, size = weight.to(hidden.dtype), rows_per_chunk(len(weight), hidden.device)
         # One buffer serves every chunk. New ones leave holes in the heap that the next chunk does not fit into.
         buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
-        log_probs, of_rows, of_weight = [], [], None
-        for rows, columns in zip(hidden.split(size), targets[:, None].split(size), strict=True):
+        log_probs, of_hidden, of_weight = [], hidden.new_empty(hidden.shape), None
+        for rows, columns, of_rows in zip(
+            *(each.split(size) for each in (hidden, targets[:, None], of_hidden)), strict=True
+        ):
             logits = torch.mm(rows, matrix.T, out=buffer[: len(rows)])
             slopes = kernels(slopes_leaving_capped, logits, cap) if cap else None
             log_probs.append(kernels(log_probs_leaving_probabilities, logits, columns))
@@ -115,17 +117,19 @@ class _SummedLogProbs(torch.autograd.Function):
             of_logits = logits.index_put_(places, log_probs[-1].expm1().to(logits.dtype))
             if slopes is not None:
                 of_logits *= slopes
-            of_rows.append(of_logits @ matrix)
+            torch.mm(of_logits, matrix, out=of_rows)
             if ctx.needs_input_grad[1]:
                 of_weight = _plus_product(of_weight, of_logits.T, rows)
-        ctx.of_weight, ctx.of_hidden = of_weight, torch.cat(of_rows)
+        ctx.of_weight, ctx.of_hidden = of_weight, of_hidden
         return torch.cat(log_probs).sum()
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_weight, factor = ctx.of_weight, -factor
-        del ctx.of_weight  # so that autograd can take it over without a copy, and a second pass fails
-        return None, None if of_weight is None else of_weight.mul_(factor), ctx.of_hidden.float() * factor, None, None
+        of_weight, of_hidden, factor = ctx.of_weight, ctx.of_hidden, -factor
+        del ctx.of_weight, ctx.of_hidden  # so that autograd can take them over without a copy, and a second pass fails
+        for rows in of_hidden.split(rows_per_chunk(of_hidden.shape[1], of_hidden.device)):
+            rows.copy_(rows.float() * factor)  # `mul_` would round the factor to 16 bits
+        return None, None if of_weight is None else of_weight.mul_(factor), of_hidden, None, None
 
 
 def _plus_product(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

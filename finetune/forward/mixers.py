@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from finetune.data.micro_batches import Spans, positions_in, sent, size_of
 
@@ -54,11 +55,15 @@ def mix_each_sample(forward: Callable[..., Any], samples: PaddedSamples, *given:
     return (flat, *[None] * (len(outputs[0]) - 1)) if isinstance(outputs[0], tuple) else flat
 
 
+def in_long_samples(switch: int, lengths: Sequence[int], device: torch.device) -> Tensor:
+    """For each token."""
+    return sent(torch.from_numpy(np.repeat(np.array(lengths) > switch, lengths)), device)
+
+
 def rotary_of_each_sample(
-    forward: Callable[..., Any], switch: int, lengths: Sequence[int], hidden: Tensor, position_ids: Tensor
+    forward: Callable[..., Any], switch: int, is_long: Tensor, hidden: Tensor, position_ids: Tensor
 ) -> tuple[Tensor, ...]:
     """LongRoPE takes other frequencies for a whole call, once any position in it reaches `switch`."""
-    is_long = torch.from_numpy(np.repeat(np.array(lengths) > switch, lengths))
-    short, long = forward(hidden, position_ids.clamp(max=switch - 1)), forward(hidden, position_ids)
-    chosen = sent(is_long, hidden.device)[:, None]
-    return tuple(torch.where(chosen, *tables) for tables in zip(long, short, strict=True))
+    reaching = functional.pad(position_ids, (0, 1), value=switch)  # the late positions may be on other ranks
+    short, long = forward(hidden, position_ids.clamp(max=switch - 1)), forward(hidden, reaching)
+    return tuple(torch.where(is_long[:, None], a[:, :-1], b) for a, b in zip(long, short, strict=True))

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from finetune.errors import InputError
 from finetune.forward.execution import Execution
+from finetune.forward.offloading import HostStore
 from finetune.private_apis import CHECKPOINT_FUNCTION
 
 
@@ -65,10 +65,11 @@ def checkpoint_activations(transformer: PreTrainedModel, execution: Execution) -
     # The first ones: by the time that they are recomputed, the later layers' activations are gone.
     decoder = transformer.get_decoder()
     layers: list[Any] = [layer for layer in decoder.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    saving = HostStore().saving if execution.offloads_activations else nullcontext
     for number, layer in enumerate(layers):
         longest = execution.longest_kept(number, len(layers))
         layer.gradient_checkpointing = longest is not None
-        setattr(layer, CHECKPOINT_FUNCTION, _AsNeeded(longest or 0, execution.offloads_activations))
+        setattr(layer, CHECKPOINT_FUNCTION, _AsNeeded(longest or 0, saving))
 
 
 def recompute_short_batches_too(model: nn.Module) -> bool:
@@ -123,21 +124,10 @@ def _recomputing_in_eval_mode(functions: Mapping[nn.Module, Callable[..., Any]])
 @dataclass
 class _AsNeeded:
     longest_kept: int
-    offloads: bool
+    saving: Callable[[], AbstractContextManager[Any]]
 
     def __call__(self, layer: Callable[..., Any], *arguments: Any) -> Any:
         if arguments[0].shape[:-1].numel() <= self.longest_kept:
             return layer(*arguments)
-        with saved_tensors_hooks(_to_host, _from_host) if self.offloads else nullcontext():
+        with self.saving():
             return recomputed(layer, *arguments)
-
-
-def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    """torch's `save_on_cpu` waits for each copy. Here both queue up behind the GPU's work, and so stay in order."""
-    held = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return held.copy_(tensor, non_blocking=tensor.is_cuda), tensor.device
-
-
-def _from_host(packed: tuple[Tensor, torch.device]) -> Tensor:
-    held, device = packed
-    return held.to(device, non_blocking=device.type == "cuda")

@@ -25,9 +25,11 @@ from finetune.forward.experts import same_experts_each_time
 from finetune.forward.flash_attention import has_flash
 from finetune.forward.flat import FlatForward
 from finetune.forward.head import AfterHead, target_log_probs
+from finetune.forward.own_tokens import OwnTokens
 from finetune.forward.recomputation import recomputing_every_layer
 from finetune.model.architectures import Model, layers_of, text_value, transformer_of, vocabulary_size
 from finetune.model.precision import Precision
+from finetune.parallel.context import ContextGroup
 from finetune.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ def choose_forward(
     execution: Execution,
     world: World,
     vision: Vision | None,
+    context: ContextGroup | None = None,
 ) -> Forward:
     if vision:
         return VisionForward(model, module, precision, vision)
@@ -74,13 +77,18 @@ def choose_forward(
 
     def reason_against(left_out: Collection[str]) -> str | None:
         if (key := frozenset(left_out)) not in probed:
-            fast = FlatForward(model, model, precision, _leaving_out(left_out, execution), after_head)
+            in_one_piece = replace(_leaving_out(left_out, execution), tiles_layers=False)
+            fast = FlatForward(model, model, precision, in_one_piece, after_head)
             probed[key] = fast, comparison.disagreement(fast)
         return probed[key][1]
 
     reason = _length_dependence(model.config, longest) if after_head else "it changes the logits after the head"
     if reason := reason or (reason_against([]) and reason_against(parts)):
         comparison.refuse_unless_trainable()
+        if context:
+            raise InputError(
+                f"--context_parallel needs the fast path, which does not fit this model: {reason}. Leave it out."
+            )
         log.warning(
             f"The fast path does not fit this model: {reason}. "
             "Training uses the stock forward, one sample at a time, which is slower and as correct."
@@ -95,7 +103,7 @@ def choose_forward(
             f"Training goes without {' and '.join(culprits)}, which is slower and as correct. "
             f"With it, {reason_against([])}."
         )
-    forward = FlatForward(model, module, precision, _leaving_out(culprits, execution), after_head)
+    forward = FlatForward(model, module, precision, _leaving_out(culprits, execution), after_head, context)
     forward.kernels = probed[frozenset(culprits)][0].kernels  # which know by now whether compiling works
     return forward
 
@@ -182,7 +190,7 @@ class _Comparison:
         model, world, sharing = self._model, self._world, fast.least_saving < math.inf
         model.eval()
         batch = MicroBatch.of([self._first, self._second], world.device)
-        layout, forks = fast.layout(batch), [self._fork] * sharing
+        [layout], forks = fast.layouts(OwnTokens(batch, None)), [self._fork] * sharing
 
         def of_attention() -> str | None:
             asked = layout.kinds, self._longest, self._dtype, world.device
@@ -212,7 +220,7 @@ class _Comparison:
         try:
             with fast.active(), self._noting_first_layers_input(embedded):
                 with same_experts_each_time(model):
-                    log_probs = fast.from_logits(batch, target_log_probs, layout=layout)
+                    log_probs = fast.from_logits(batch, target_log_probs, layouts=[layout])
                     beside_another = fast.log_probs(MicroBatch.of([other_first, second], device))
                 sharing = [fast.log_probs(MicroBatch.of([second, each], device, least_saving=0)) for each in forks]
         except Exception as error:  # an unfamiliar architecture or a faulty kernel can fail in any way

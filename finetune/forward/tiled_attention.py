@@ -233,6 +233,7 @@ class _TiledAttention(torch.autograd.Function):
             probabilities = _probabilities(queries, _joined(key, read), tile, future)
             outputs[:, tile.queries] = torch.bmm(probabilities, _joined(value, read)).unflatten(1, rows.shape[1:3])
             kept += [queries, probabilities if tile.keep else None]
+            del probabilities
         ctx.save_for_backward(key, value, *kept)
         ctx.tiles, ctx.scale, ctx.query_shape = tiles, scale, (*output.shape[:2], key.shape[-1])
         return output
@@ -254,5 +255,6 @@ class _TiledAttention(torch.autograd.Function):
             softmax_backward_(scores_grad, probabilities)
             _add_to(key_grad, read, torch.bmm(scores_grad.mT, queries))
             torch.mul(torch.bmm(scores_grad, keys).view(rows.shape), ctx.scale, out=rows)
+            del scores_grad, keys  # before the next tile's are made
         unpadded = (sums[:, : -vector_width(key.dtype)].to(key.dtype) for sums in (key_grad, value_grad))
         return query_grad.transpose(0, 1), *unpadded, None, None

@@ -53,6 +53,10 @@ class Generator:
     world: World
     room: Room | None = None
 
+    def __post_init__(self) -> None:
+        """An answer's tokens come one by one, so the ranks that would split a row take prompts of their own."""
+        object.__setattr__(self, "world", replace(self.world, context_size=1))
+
     def complete(
         self,
         requests: Sequence[Request],

@@ -28,6 +28,7 @@ _KERNELS, _UNBOUNDED_KERNELS = 0.12 * 2**30, 0.6 * 2**30  # oneDNN's, for produc
 # Allocators leave gaps between the tensors that come and go.
 _GAPS = 1.08
 _GAP_AFTER_RECOMPUTED = 0.22  # of a layer's activations, which glibc cannot reuse around the one tensor that stays
+_ROTARY_TABLES = 2
 _HALF_A_CHUNK = 32  # tokens. Linear attention pads each sample to whole chunks
 _MOMENT_BYTES = {"anyprecision": 4, "adamw_8bit": 2.06}
 
@@ -51,8 +52,19 @@ class Estimator:
     def peak(self, execution: Execution, loads: Sequence[Load]) -> Parts:
         """At the largest micro-batch, on the first or the last stage of a pipeline, whichever needs more."""
         stages = {0, self.world.stages - 1}
-        estimates = [self._parts(execution, load, stage) for load in loads for stage in stages]
+        estimates = [self._parts(execution, self._of_a_rank(load), stage) for load in loads for stage in stages]
         return max(estimates, key=lambda parts: sum(parts.values()))
+
+    def on_host(self, execution: Execution, loads: Sequence[Load]) -> int:
+        """The layers' inputs that a process keeps outside its GPU."""
+        if self._on_host or not execution.offloads_activations:
+            return 0
+        layers, tokens = len(self.shape.layers), max(self._of_a_rank(load).tokens for load in loads)
+        inputs = checkpointed_layers(execution.checkpointed_part, layers) + execution.tiles_layers
+        return inputs * tokens * self.shape.hidden * self._residual
+
+    def _of_a_rank(self, load: Load) -> Load:
+        return load.part(-(-load.tokens // self.world.context_size))
 
     def _parts(self, execution: Execution, load: Load, stage: int) -> Parts:
         settings, shape, world = self.settings, self.shape, self.world
@@ -76,7 +88,7 @@ class Estimator:
             "weights": (held.frozen * stored + held.packed_bytes) * share + trained,
             # DDP sums in buckets of its own, beside the gradients that accumulate.
             "gradients": trained
-            * (2 if world.data_size > 1 and not (settings.enable_fsdp or world.splits_model) else 1),
+            * (2 if world.token_size > 1 and not (settings.enable_fsdp or world.splits_model) else 1),
             "optimizer": optimizer,
             "activations": _GAPS * (kept + in_backward),
             "head": _GAPS * head,
@@ -154,22 +166,48 @@ class Estimator:
         self, execution: Execution, load: Load, layers: list[Weights], in_flight: int
     ) -> tuple[float, float]:
         """What the forward passes keep, and what comes on top in one layer's backward pass."""
-        shape, computed = self.shape, self.precision.compute.itemsize
-        on_host, recomputed = self._on_host, checkpointed_layers(execution.checkpointed_part, len(layers))
+        shape, computed, on_host = self.shape, self.precision.compute.itemsize, self._on_host
+        recomputed, own = checkpointed_layers(execution.checkpointed_part, len(layers)), load
+        if is_tiled := execution.tiles_layers and load.tokens > execution.token_budget:
+            load, recomputed = load.part(execution.token_budget), len(layers)
+        between_layers = own.tokens * shape.hidden * self._residual
         of_layer = self.kept_by_layer(execution, load)
         kept = (len(layers) - recomputed) * of_layer
         if on_host or not execution.offloads_activations:
-            kept += recomputed * load.tokens * shape.hidden * self._residual
+            kept += recomputed * between_layers
         kept += recomputed * of_layer * _GAP_AFTER_RECOMPUTED * on_host
         has_masks = self._fuses_layers(execution) and self.world.tensor_size == 1 and shape.widths[0].is_fused
         if shape.lora and shape.lora.lora_dropout and has_masks:  # their tables
             kept += load.tokens * sum({each.inputs for layer in self._kinds for each in layer.adapted}) * computed
         at_work = max(
-            self._kept(layer, execution, load) * bool(recomputed) + self._in_backward(layer, execution, load)
+            self._kept(layer, execution, load) * bool(recomputed)
+            + self._in_backward(layer, execution, load)
+            + self._of_other_keys(layer.heads, execution, own, is_tiled)
             for layer in self._kinds
         )
+        is_offloaded = execution.offloads_activations and not on_host
+        at_work += between_layers * is_offloaded  # the next layer's input, on its way back
+        if is_tiled:  # a layer's input and two gradients; or the last hidden states, in four forms
+            at_work += between_layers * (2 + is_offloaded) + max(each.trained for each in layers) * (computed + 4)
+            at_work = max(at_work, between_layers * (2 + is_offloaded) + 2 * own.targets * shape.hidden * computed)
+            at_work += own.tokens * _ROTARY_TABLES * max(each.heads.size for each in self._kinds) * self._residual
         unpacked = shape.largest_matrix * (8 if on_host else computed) * bool(self.settings.quantization)
         return kept * in_flight, at_work + unpacked
+
+    def _of_other_keys(self, heads: Heads, execution: Execution, own: Load, is_tiled: bool) -> float:
+        """In one attention's backward pass, for the keys and values of other tiles and of other ranks."""
+        computed, ranks = self.precision.compute.itemsize, self.world.context_size
+        if not (is_tiled or ranks > 1):
+            return 0
+        group = heads.query // max(heads.key, 1)
+        if self._uses_flash(heads, execution):  # whose gradients are first made for each query head
+            size = (1 + group) * computed + (ranks > 1) * (computed + 4)
+        elif self._on_host and not self._is_explicit(heads, execution):
+            size = (1 + is_tiled) * computed + 4
+        else:
+            size = 2 * group * computed + 8
+        held = (computed + 4) * is_tiled
+        return own.tokens * ranks * 2 * heads.key * (size + held) / self.world.tensor_size
 
     def _in_backward(self, layer: LayerWidths, execution: Execution, load: Load) -> float:
         shape, computed, split = self.shape, self.precision.compute.itemsize, self.world.tensor_size
@@ -220,7 +258,8 @@ class Estimator:
         # SDPA gets the keys and values once for each head.
         is_explicit = self._is_explicit(heads, execution)
         is_grouped = on_host or is_explicit or self._uses_flash(heads, execution)
-        elements: float = load.tokens * (widths + 2 * (heads.key if is_grouped else heads.query))
+        of_keys = 2 * (heads.key if is_grouped else heads.query) * self.world.context_size
+        elements: float = load.tokens * (widths + of_keys)
         if on_host and self.takes_fast_path and not is_explicit:
             masked = load.tokens * (self._tile + vector_width(self.precision.compute) // 2) // 2
             pairs = min(load.kept_pairs, load.tokens * (heads.window or load.longest))
@@ -262,7 +301,7 @@ class Estimator:
 
     def _uses_flash(self, heads: Heads, execution: Execution) -> bool:
         """A GPU that is not in this machine is taken to be a recent one."""
-        device, dtype, size = self.world.device, self.precision.compute, heads.query // max(heads.number, 1)
+        device, dtype, size = self.world.device, self.precision.compute, heads.size
         if device.type != "cuda" or "flash_attention" in execution.disabled:
             return False
         if heads.is_capped or not suits_flash(size, size):

@@ -1,12 +1,11 @@
 """Choosing the fastest execution that fits, and the settings that would fit if none does."""
 
 import math
-import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,12 +16,12 @@ from finetune.adapters.targets import lora_config_for
 from finetune.config.flags import as_flags
 from finetune.config.schema import Settings
 from finetune.data.cache import cache_root
-from finetune.errors import InputError
 from finetune.forward.execution import Execution, suited_to, usual_execution
+from finetune.forward.tiled_attention import LONGEST_KEPT
 from finetune.memory.estimate import Estimator, Parts
 from finetune.memory.shape import Shape, shape_of
 from finetune.memory.workload import Load, Workload
-from finetune.model.architectures import skeleton
+from finetune.model.architectures import skeleton, splits_tokens
 from finetune.model.precision import choose_precision
 from finetune.parallel.world import World
 
@@ -30,7 +29,8 @@ _HEADROOM = 0.9
 # Below this many tokens, matrix products lose more than recomputing the layers costs.
 _SMALLEST_BUDGET = {"cpu": 256, "mps": 512, "cuda": 1024}
 _LARGEST_BUDGET = 32768
-_MOST_PROCESSES = 1024
+_LARGEST_TILE = {"cpu": 1024, "mps": 2048, "cuda": 8192}
+_MOST_PROCESSES, _MOST_FOR_A_ROW, _LONGEST_ROW = 1024, 64, 2**26
 # Compiling takes about a minute and saves some percent. The speeds are rough, and in FLOP/s: a thread's, or a GPU's.
 _SECONDS_THAT_REPAY_COMPILING = 1200
 _SPEED = {"cpu": 6e10, "cuda": 4e13}
@@ -42,6 +42,7 @@ class Fit:
     execution: Execution
     parts: Parts
     fits: bool
+    on_host: int = 0
 
     @property
     def peak(self) -> int:
@@ -55,6 +56,7 @@ class Planner:
     workload: Workload
     tokens: int  # of the whole run
     capacity: int
+    host_capacity: float = math.inf  # for a process's offloaded activations
 
     @classmethod
     def of(
@@ -67,6 +69,7 @@ class Planner:
         tokens: int,
         capacity: int,
         other: Shape | None = None,
+        host_capacity: float = math.inf,
     ) -> "Planner":
         """`other` is the model that stays in memory beside the trained one: a teacher, or a reference."""
         shape, precision = shape_of(settings, config, adapter), choose_precision(settings, world.device)
@@ -77,11 +80,12 @@ class Planner:
             workload,
             tokens,
             capacity,
+            host_capacity,
         )
 
     def fit(self, settled: Execution | None = None) -> Fit:
         """The first execution that fits, or else the leanest. It keeps what a model was built with for `settled`."""
-        for execution in self._executions():
+        for execution in self._executions(self._longest_of_a_rank):
             if settled:
                 execution = replace(
                     execution, reduces_once=settled.reduces_once, offloads_embeddings=settled.offloads_embeddings
@@ -90,7 +94,8 @@ class Planner:
                 break
         if fits:
             execution = self._using_the_room(execution if settled else self._reducing_once(execution))
-        fit = Fit(execution, self.estimator.peak(execution, self._loads(execution)), fits)
+        loads = self._loads(execution)
+        fit = Fit(execution, self.estimator.peak(execution, loads), fits, self.estimator.on_host(execution, loads))
         return self._with_sampling(fit, settled) if self.workload.rollouts else fit
 
     def _with_sampling(self, of_update: Fit, settled: Execution | None) -> Fit:
@@ -99,11 +104,12 @@ class Planner:
         counts = [self.workload.rollouts_of_a_rank]
         while counts[-1] > 1:
             counts.append(-(-counts[-1] // 2))
-        can_gather = estimator.settings.enable_fsdp and estimator.world.data_size > 1
+        can_gather = estimator.settings.enable_fsdp and estimator.world.token_size > 1
         for gathered in [settled.samples_gathered] if settled else [True] * can_gather + [False]:
             for count in counts:
                 execution = replace(of_update.execution, cached_tokens=count * longest, samples_gathered=gathered)
-                fit = Fit(execution, estimator.with_sampling(of_update.parts, execution, longest), of_update.fits)
+                parts = estimator.with_sampling(of_update.parts, execution, longest)
+                fit = replace(of_update, execution=execution, parts=parts)
                 if fit.peak <= max(_HEADROOM * self.capacity, of_update.peak):
                     return fit
         return replace(fit, fits=False)
@@ -113,23 +119,83 @@ class Planner:
         world, found = self.estimator.world, []
         sizes = [world.size * 2**power for power in range(1, 11) if world.size * 2**power <= _MOST_PROCESSES]
         on_more = [({"enable_fsdp": True}, size) for size in sizes if world.device.type == "cuda" and self._can_shard]
-        for options in ([(changes, world.size) for changes in self._changes()], on_more):
+        split = self._context_splits() if self._has_long_rows else []
+        for options in ([(changes, world.size) for changes in self._changes()], on_more, split):
             for changes, size in options:
                 with suppress(ValueError):  # settings that training would refuse
-                    if (fit := self._with(changes, size).fit()).fits:
-                        flags = {name: value for name, value in changes.items() if value != self._value(name)}
-                        found.append({"flags": as_flags(flags), "world_size": size, "peak_memory_bytes": fit.peak})
+                    if (fit := self._changed(changes, size).fit()).fits:
+                        found.append(self._described(changes, size) | {"peak_memory_bytes": fit.peak})
                         break
         return found
 
+    def _context_splits(self) -> list[tuple[dict[str, Any], int]]:
+        """Ever more ranks for a row, each time with the fewest processes that it takes."""
+        settings, world = self.estimator.settings, self.estimator.world
+        if not self._splits_tokens or world.stages > 1 or settings.reads_prompts:
+            return []
+        sharded = {"enable_fsdp": True} if self._can_shard and settings.quantization != "8bit" else {}
+        sizes = (world.context_size * 2**power for power in range(1, _MOST_FOR_A_ROW.bit_length()))
+        return [
+            ({"context_parallel": size, **sharded}, math.lcm(world.size, size * world.tensor_size))
+            for size in sizes
+            if size <= _MOST_FOR_A_ROW
+        ]
+
+    def _described(self, changes: dict[str, Any], processes: int) -> dict[str, Any]:
+        settings = self.estimator.settings
+        flags = {name: value for name, value in changes.items() if value != getattr(settings, name)}
+        return {"flags": as_flags(flags), "world_size": processes}
+
+    def longest_rows(self) -> list[dict[str, Any]]:
+        """In this layout, and then in those that take longer ones. None where images or sampling decide."""
+        if self.workload.pixel_values or self.workload.rollouts:
+            return []
+        found: list[dict[str, Any]] = []
+        for changes, size in [({}, self.estimator.world.size), *self._context_splits()[:3]]:
+            with suppress(ValueError):  # settings that training would refuse
+                tokens, on_host = self._changed(changes, size)._longest_row()  # noqa: SLF001
+                if not found or tokens > found[-1]["tokens"]:
+                    found.append(self._described(changes, size) | {"tokens": tokens, "host_bytes": on_host})
+        return found
+
+    def _longest_row(self) -> tuple[int, int]:
+        """The most tokens that fit in one row if all of them are targets, and the host memory that those take."""
+        # A context that is longer than any in the data still gets all that the settings allow.
+        *_, leanest = self._executions(math.inf)
+        sizes = range(1, _LONGEST_ROW)
+
+        def row(size: int) -> list[Load]:
+            return [Load(size, size, size, size**2 // 2 * (size <= LONGEST_KEPT), size, 2)]
+
+        def longest_with(execution: Execution) -> tuple[int, int]:
+            size = bisect_right(sizes, False, key=lambda size: not self._fits(execution, row(size)))
+            return size, self.estimator.on_host(execution, row(size)) if size else 0
+
+        stays = replace(leanest, offloads_activations=self.estimator.settings.offload_activations == "true")
+        return max(longest_with(stays), longest_with(leanest), key=itemgetter(0))
+
     def _loads(self, execution: Execution) -> list[Load]:
-        return self.workload.loads(execution.token_budget, execution.least_saving)
+        return self.workload.loads(execution.token_budget * self.estimator.world.context_size, execution.least_saving)
+
+    @property
+    def _longest_of_a_rank(self) -> int:
+        """The tokens of the largest micro-batch that no budget can cut."""
+        return max(load.tokens for load in self.workload.loads(1, math.inf)) // self.estimator.world.context_size
+
+    @property
+    def _has_long_rows(self) -> bool:
+        return self._longest_of_a_rank > _LARGEST_TILE[self.estimator.world.device.type]
+
+    @property
+    def _splits_tokens(self) -> bool:
+        return self.estimator.takes_fast_path and splits_tokens(self.estimator.settings, self.config)
 
     def _peak(self, execution: Execution, loads: Sequence[Load]) -> int:
         return sum(self.estimator.peak(execution, loads).values())
 
     def _fits(self, execution: Execution, loads: Sequence[Load]) -> bool:
-        return self._peak(execution, loads) <= _HEADROOM * self.capacity
+        has_host = self.estimator.on_host(execution, loads) <= _HEADROOM * self.host_capacity
+        return has_host and self._peak(execution, loads) <= _HEADROOM * self.capacity
 
     @property
     def _budget_is_open(self) -> bool:
@@ -144,8 +210,8 @@ class Planner:
     def _can_shard(self) -> bool:
         return not self.estimator.settings.use_peft or self.estimator.shape.lora is not None
 
-    def _executions(self) -> Iterator[Execution]:
-        """From the fastest to the leanest, within what the settings leave open."""
+    def _executions(self, longest: float) -> Iterator[Execution]:
+        """From the fastest to the leanest, within what the settings leave open. No budget cuts `longest` tokens."""
         settings, device = self.estimator.settings, self.estimator.world.device
         execution = suited_to(self.config, settings.context_length, usual_execution(settings, device))
         if not self.estimator.takes_fast_path:
@@ -155,9 +221,11 @@ class Planner:
         if settings.recomputation == "auto" and not self._sees_all:
             execution = replace(execution, checkpointed_part=1.0)
         # FSDP gathers the weights for each micro-batch, which soon costs more than recomputing does.
-        gathers = settings.enable_fsdp and self.estimator.world.data_size > 1
+        gathers = settings.enable_fsdp and self.estimator.world.token_size > 1
         efficient = execution.token_budget if gathers else _SMALLEST_BUDGET[device.type]
-        if self._budget_is_open:
+        if self._budget_is_open and execution.tiles_layers:
+            execution = replace(execution, token_budget=_LARGEST_TILE[device.type])
+        elif self._budget_is_open:
             budget = max(self._budget_for_device(execution), self._budget_for_prefixes(execution))
             execution = replace(execution, token_budget=budget)
         yield execution
@@ -169,9 +237,13 @@ class Planner:
                 yield (execution := replace(execution, checkpointed_part=count / layers))
         while self._budget_is_open and execution.token_budget > _SMALLEST_BUDGET[device.type]:
             yield (execution := replace(execution, token_budget=execution.token_budget // 2))
+        can_tile = settings.sequence_tiling != "false" and self._splits_tokens and execution.checkpointed_part == 1
+        if can_tile and longest > execution.token_budget:
+            execution = replace(execution, tiles_layers=True)
+            yield from self._tile_sizes(execution, longest)
         if device.type == "cuda":  # other devices have no memory but the host's
             if settings.offload_activations == "auto" and execution.checkpointed_part:
-                yield (execution := replace(execution, offloads_activations=True))
+                yield from self._tile_sizes(execution := replace(execution, offloads_activations=True), longest)
             if (
                 settings.offload_embeddings == "auto"
                 and self.estimator.shape.can_offload_ends
@@ -181,8 +253,16 @@ class Planner:
         if self._budget_is_open:
             yield replace(execution, token_budget=_SMALLEST_BUDGET[device.type] // 4)
 
+    def _tile_sizes(self, smallest: Execution, longest: float) -> Iterator[Execution]:
+        size = _LARGEST_TILE[self.estimator.world.device.type]
+        while smallest.tiles_layers and self._budget_is_open and size > smallest.token_budget:
+            if size < longest:
+                yield replace(smallest, token_budget=size)
+            size //= 2
+        yield smallest
+
     def _reducing_once(self, execution: Execution) -> Execution:
-        if not (self.estimator.settings.enable_fsdp and self.estimator.world.data_size > 1 and self._sees_all):
+        if not (self.estimator.settings.enable_fsdp and self.estimator.world.token_size > 1 and self._sees_all):
             return execution
         deferring = replace(execution, reduces_once=True)
         in_turn = [Load.heaviest(each.tokens, [each]) for each in self._loads(execution)]
@@ -194,7 +274,9 @@ class Planner:
         if settings.recomputation != "auto" or not execution.checkpointed_part or not self.estimator.shape.is_known:
             return execution
         layers, peak = len(self.estimator.shape.layers), self._peak(execution, loads)
-        sizes = range(1, max(load.tokens for load in loads) + 1)
+        ranks = self.estimator.world.context_size
+        most = execution.token_budget * ranks if execution.tiles_layers else max(load.tokens for load in loads)
+        sizes = range(ranks, most + ranks, ranks)  # so that a place in them counts a rank's tokens
 
         def limit(recomputed: int) -> int:
             lighter = replace(execution, checkpointed_part=recomputed / layers)
@@ -203,7 +285,8 @@ class Planner:
         limits = tuple(map(limit, range(layers)))
         execution = replace(execution, token_limits=limits)
         # If a long sample forced the budget down, the short ones still get all that needs no recomputation.
-        while self._budget_is_open and 2 * execution.token_budget <= min(limits[0], _LARGEST_BUDGET):
+        can_grow = self._budget_is_open and not execution.tiles_layers
+        while can_grow and 2 * execution.token_budget <= min(limits[0], _LARGEST_BUDGET):
             execution = replace(execution, token_budget=2 * execution.token_budget)
         return execution
 
@@ -212,7 +295,7 @@ class Planner:
         budget, loads = execution.token_budget, self._loads(execution)
         can_grow = self.estimator.world.device.type == "cuda" and self.estimator.shape.is_known
         while can_grow and budget < _LARGEST_BUDGET:
-            if not self._fits(execution, [Load.heaviest(2 * budget, loads)]):
+            if not self._fits(execution, [Load.heaviest(2 * budget * self.estimator.world.context_size, loads)]):
                 break
             budget *= 2
         return budget
@@ -237,11 +320,11 @@ class Planner:
         """Those that leave the result as it is come first."""
         settings, world = self.estimator.settings, self.estimator.world
         changes: dict[str, Any] = {"micro_batch_tokens": 0, "activation_checkpointing": "auto"}
-        changes |= {"offload_activations": "auto", "offload_embeddings": "auto"}
+        changes |= {"sequence_tiling": "auto", "offload_activations": "auto", "offload_embeddings": "auto"}
         if settings.recomputation == "false" and settings.activation_checkpointing == "auto":
             changes["activation_checkpointing"] = "true"  # which overrides FSDP's own flag
         yield changes
-        if self._can_shard and settings.quantization != "8bit" and world.data_size > 1:
+        if self._can_shard and settings.quantization != "8bit" and world.token_size > 1:
             yield (changes := changes | {"enable_fsdp": True})
         if not settings.use_peft:
             yield changes | {"optimizer": "adamw_8bit"}
@@ -250,44 +333,13 @@ class Planner:
         if world.tensor_size == 1:
             yield changes | {"quantization": "4bit"}
 
-    def _value(self, name: str) -> Any:
-        return getattr(self.estimator.settings, name)
-
-    def _with(self, changes: dict[str, Any], processes: int) -> "Planner":
+    def _changed(self, changes: dict[str, Any], processes: int) -> "Planner":
         before, shape = self.estimator, self.estimator.shape
         settings = Settings.model_validate(before.settings.model_dump(exclude_unset=True) | changes)
         if changes.keys() & {"use_peft", "quantization"}:
             model = skeleton(self.config, settings.trust_remote_code)
             shape = shape_of(settings, self.config, shape.lora or lora_config_for(model, settings.lora_config))
         precision = choose_precision(settings, before.world.device)
-        world = replace(before.world, size=processes)
+        world = replace(before.world, size=processes, context_size=settings.context_parallel)
         estimator = replace(before, settings=settings, shape=shape, precision=precision, world=world)
         return replace(self, estimator=estimator)
-
-
-_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-
-
-def capacity(device: torch.device, processes_on_node: int) -> int:
-    """What the machine has for one process, and not what is free just now, so that a resumed run chooses the same."""
-    if device.type != "cpu" and not getattr(torch, device.type).is_available():
-        raise InputError(f"This machine has no {device.type} device to ask for its memory. Give --device_memory.")
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *_container_limits()]) // processes_on_node
-
-
-def _container_limits() -> Iterator[int]:
-    """Of this process's control group and of those above it, in versions 2 and 1."""
-    with suppress(OSError):
-        for line in _OWN_GROUPS.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            root, name = (_GROUPS / "memory", "memory.limit_in_bytes") if controllers else (_GROUPS, "memory.max")
-            for folder in (own := Path(group.lstrip("/")), *own.parents):
-                with suppress(OSError, ValueError):  # no such file, or `max`
-                    yield int((root / folder / name).read_text())

@@ -30,6 +30,10 @@ class Heads(NamedTuple):
     is_capped: bool = False
     has_sinks: bool = False
 
+    @property
+    def size(self) -> int:
+        return self.query // max(self.number, 1)
+
 
 class Experts(NamedTuple):
     number: int = 0

@@ -28,6 +28,11 @@ class Load(NamedTuple):
     passes: int  # in its step
     samples: int = 1
 
+    def part(self, tokens: int) -> Self:
+        """Some of its tokens, with all of its keys. The targets may all be among them."""
+        pairs = self.kept_pairs * tokens // self.tokens
+        return self._replace(tokens=tokens, targets=min(self.targets, tokens), kept_pairs=pairs)
+
     @classmethod
     def of(cls, segments: list[Segment], least_saving: float, passes: int) -> Self:
         branches = branches_in(segments, least_saving)

@@ -84,6 +84,16 @@ def sees_images(config: PretrainedConfig) -> bool:
     return architecture_of(config.model_type).sees_images
 
 
+def brings_code(settings: ModelGroups, config: PretrainedConfig) -> bool:
+    """Then its family's row says nothing about it."""
+    return settings.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+
+
+def splits_tokens(settings: ModelGroups, config: PretrainedConfig) -> bool:
+    """Whether a token learns of others only through attention, on keys and values of the same layer."""
+    return architecture_of(config.model_type).splits_layers and not brings_code(settings, config)
+
+
 def is_multimodal(config: PretrainedConfig) -> bool:
     """Unless it `sees_images`, only its language model trains, and the rest is carried along as it is."""
     return config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

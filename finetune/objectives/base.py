@@ -115,7 +115,7 @@ def cut_alike(
 
     Text comes first and then images, so that all ranks run the same modules at the same time.
     """
-    cut = share.cut(forward.token_budget, wanted, forward.least_saving)
+    cut = share.cut(forward.token_budget * forward.ranks, wanted, forward.least_saving)
     own = [forward.micro_batch(segments, world.device) for segments in cut]
     kinds = [[batch for batch in own if bool(batch.media) == has_media] for has_media in (False, True)]
     texts, images, *of_ranks = zip(*world.gather_over_data((*map(len, kinds), *counts)), strict=True)

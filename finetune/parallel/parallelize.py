@@ -53,7 +53,7 @@ def parallelize(
         sums.append(partial(sum_over, mesh.get_group("tensor"), world.device, model, _trained(model, whole)))
     if settings.enable_fsdp:
         shard(model, _blocks(transformer), settings.fsdp_config, compute, mesh, generates_gathered)
-    elif world.data_size > 1:  # torch's DDP takes neither DTensors nor a pipeline's order of passes
+    elif world.token_size > 1:  # torch's DDP takes neither DTensors nor a pipeline's order of passes
         everything = _trained(model, set(model.parameters()))
         sums.append(partial(sum_over, mesh.get_group("replicate"), world.device, model, everything))
     return Layout(_name(mesh), model, runner, sums, borrowed)

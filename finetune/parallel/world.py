@@ -8,14 +8,14 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from finetune.config.schema import ParallelSettings
-from finetune.config.training_settings import FsdpSettings
+from finetune.config.training_settings import DistributedSettings, FsdpSettings
 from finetune.errors import InputError, TrainingError
 from finetune.parallel.job import job_store
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """Ranks count through a matrix's peers first, which talk most, then the data-parallel ranks, then the stages."""
+    """Ranks count through a matrix's peers first, which talk most, then a row's, the rows' and the stages."""
 
     rank: int
     size: int
@@ -32,6 +32,13 @@ class World:
     group: dist.ProcessGroup | None = None  # for what the hosts tell each other; None in one process
     tensor_size: int = 1
     stages: int = 1
+    context_size: int = 1
+
+    @classmethod
+    def of(
+        cls, rank: int, size: int, device: torch.device, group: dist.ProcessGroup | None, layout: DistributedSettings
+    ) -> Self:
+        return cls(rank, size, device, group, layout.tensor_parallel, layout.pipeline_parallel, layout.context_parallel)
 
     @property
     def is_main(self) -> bool:
@@ -51,18 +58,23 @@ class World:
         return self.rank % self.stage_size == 0
 
     @property
-    def data_size(self) -> int:
-        """How many ways a step's rows are split."""
+    def token_size(self) -> int:
+        """How many ways a step's tokens are split. These ranks sum their gradients, and FSDP shards over them."""
         return self.stage_size // self.tensor_size
 
     @property
+    def data_size(self) -> int:
+        """How many ways a step's rows are split."""
+        return self.token_size // self.context_size
+
+    @property
     def data_rank(self) -> int:
-        return self.rank % self.stage_size // self.tensor_size
+        return self.rank % self.stage_size // (self.tensor_size * self.context_size)
 
     @property
     def data_ranks(self) -> slice:
         """One rank for each share of the rows, on the last stage, which alone knows the loss."""
-        return slice(self.size - self.stage_size, None, self.tensor_size)
+        return slice(self.size - self.stage_size, None, self.tensor_size * self.context_size)
 
     @property
     def random_stream(self) -> int:
@@ -139,8 +151,9 @@ class PlannedWorld(World):
         return action()
 
 
-def join_world(requested_device: str, needs_group: bool, tensor_size: int = 1, stages: int = 1) -> World:
+def join_world(requested_device: str, needs_group: bool, layout: DistributedSettings | None = None) -> World:
     """Pick the device, and join the job if a launcher started one."""
+    layout = layout or DistributedSettings()
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if launched > 1 and multiprocessing.parent_process():
         torch.set_num_threads(1)  # notebook_launcher forks, and OpenMP would wait for the parent's threads
@@ -149,7 +162,7 @@ def join_world(requested_device: str, needs_group: bool, tensor_size: int = 1, s
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         if launched == 1 and not needs_group:
-            return World(0, 1, device, None, tensor_size, stages)
+            return World.of(0, 1, device, None, layout)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=job_store() if launched > 1 else dist.HashStore(),
@@ -162,7 +175,7 @@ def join_world(requested_device: str, needs_group: bool, tensor_size: int = 1, s
             "These processes were forked from one that had already trained with FSDP. Restart it, then launch."
         )
     size = dist.get_world_size()
-    return World(dist.get_rank(), size, device, _host_group("foreground") if size > 1 else None, tensor_size, stages)
+    return World.of(dist.get_rank(), size, device, _host_group("foreground") if size > 1 else None, layout)
 
 
 @functools.cache
@@ -205,15 +218,15 @@ class MeshShape(NamedTuple):
 
 def device_mesh(settings: ParallelSettings, world: World) -> DeviceMesh:
     """Its axes are in the order of `World`'s coordinates. Those that the layout does not use are left out."""
-    shape = mesh_shape(settings.fsdp_config, world) if settings.enable_fsdp else MeshShape(world.data_size, 1)
+    shape = mesh_shape(settings.fsdp_config, world) if settings.enable_fsdp else MeshShape(world.token_size, 1)
     sizes = {"pipeline": world.stages, "replicate": shape.replicas, "shard": shape.shards, "tensor": world.tensor_size}
     used = {axis: size for axis, size in sizes.items() if size > 1 or (axis == "shard" and settings.enable_fsdp)}
     return init_device_mesh(world.device.type, tuple(used.values()), mesh_dim_names=tuple(used))
 
 
 def mesh_shape(fsdp: FsdpSettings, world: World) -> MeshShape:
-    """How FSDP arranges the data-parallel ranks."""
-    processes = world.data_size
+    """How FSDP arranges the ranks that split a step's tokens."""
+    processes = world.token_size
     if fsdp.strategy == "NO_SHARD":
         return MeshShape(processes, 1)
     if fsdp.strategy != "HYBRID_SHARD":

@@ -82,7 +82,12 @@ def _log(lines: Iterator[_Line]) -> None:
 def plan_text(plan: Plan) -> Text:
     lines = [
         Text.assemble((("warning: " if is_warning else ""), "yellow"), printable(text))
-        for text, is_warning in (*_lines(plan, _PLACES_IN_FULL), *_token_lines(plan), *_size_lines(plan))
+        for text, is_warning in (
+            *_lines(plan, _PLACES_IN_FULL),
+            *_token_lines(plan),
+            *_size_lines(plan),
+            *_longest_lines(plan),
+        )
     ]
     lines += [Text(), *map(Text, _histogram(plan["lengths"]))]
     for example in plan.get("examples", ()):
@@ -216,11 +221,16 @@ def _size_lines(plan: Plan) -> Iterator[_Line]:
     line = f"Up to {budget:,} tokens go" if budget > 1 else "One sample goes"
     line += f" through the model at once, with {recomputed or 'none'} of its {execution['layers']} layers recomputed"
     yield _Line(line + (", compiled" if execution["compile"] else "") + ".")
+    if (ranks := execution["context_parallel"]) > 1:
+        yield _Line(f"{ranks} processes split each row, and each of them takes that many of its tokens.")
+    if execution["sequence_tiling"]:
+        yield _Line("A longer row goes through each layer in tiles of that size.")
     if (active := execution["active_parameters"]) < (total := execution["parameters"]):
         yield _Line(f"Memory holds all {total:,} weights. With the experts that it chooses, a token meets {active:,}.")
     offloaded = {"offload_embeddings": "the embedding and the head", "offload_activations": "recomputed layers' inputs"}
     if on_host := [what for key, what in offloaded.items() if execution[key]]:
-        yield _Line(f"Host memory holds {', and '.join(on_host)}.")
+        size = f", which take {_gib(memory['host_bytes'])} for each process" if memory["host_bytes"] else ""
+        yield _Line(f"Host memory holds {', and '.join(on_host)}{size}.")
     if "generation cache" in memory["parts"]:
         whole = " FSDP has room to keep the weights gathered meanwhile." * execution["samples_gathered"]
         yield _Line(f"Sampling holds up to {execution['cached_tokens']:,} tokens in its cache at once.{whole}")
@@ -239,10 +249,21 @@ def _size_lines(plan: Plan) -> Iterator[_Line]:
         yield _Line(f"The job is unlikely to fit: it needs {peak} and a margin, and has {available}. {remedy}", True)
 
 
+def _longest_lines(plan: Plan) -> Iterator[_Line]:
+    def row(way: Plan) -> str:
+        host = f" ({_gib(way['host_bytes'])} of host memory for each process)" if way["host_bytes"] else ""
+        return f"{way['tokens']:,} tokens{host}"
+
+    here, *others = plan["longest_rows"] or [None]
+    if here and here["tokens"]:
+        yield _Line(f"By the same estimate, the longest row that fits has {row(here)}.")
+    for way in others:
+        yield _Line(f"With {way['flags']} on {way['world_size']} processes: {row(way)}.")
+
+
 def _remedy(way: Plan, processes: int) -> str:
-    more = (
-        f" on {way['world_size']} processes, which multiplies the global batch" if way["world_size"] > processes else ""
-    )
+    more = f" on {way['world_size']} processes" if way["world_size"] > processes else ""
+    more += ", which multiplies the global batch" if more and "--context_parallel" not in way["flags"] else ""
     return f"{way['flags']}{more} ({_gib(way['peak_memory_bytes'])})".lstrip()
 
 

@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from finetune.data.micro_batches import MicroBatch
+from finetune.forward.base import Forward
 from finetune.forward.recomputation import DrawingAgain
-from finetune.model.architectures import Model, architecture_of, text_value
+from finetune.model.architectures import architecture_of, text_value
 from finetune.model.experts import mixtures_of
 from finetune.objectives.base import Figures
 from finetune.parallel.layout import Pass, Runner
@@ -28,14 +29,15 @@ from finetune.parallel.world import World
 class Balancing:
     """It does nothing for a model without experts."""
 
-    def __init__(self, model: Model, weight: float, world: World) -> None:
+    def __init__(self, forward: Forward, weight: float, world: World) -> None:
+        self._forward, model = forward, forward.model
         self._mixtures, self._weight, self._world = mixtures_of(model), weight, world
         self._gives_probabilities = architecture_of(model.config.model_type).router_gives_probabilities
         # A pipeline stage may have none of them.
         own = max((mixture.experts.num_experts for mixture in self._mixtures), default=0)
         self._experts = max(world.gather_over_stages(own))
         self._layers = text_value(model.config, "num_hidden_layers")
-        self._uses: Tensor | None = None  # set only in a forward pass, so that a recomputed layer is not counted
+        self._is_forward = False  # a recomputed layer is not counted again
         self._scores: Tensor | None = None
         self._is_counting = False
         self._start()
@@ -91,30 +93,41 @@ class Balancing:
         return read
 
     def _watched(self, batch: MicroBatch, is_alone: bool, call: Callable[[], Tensor]) -> Tensor:
-        self._uses = batch.uses()
+        self._uses, self._is_forward = self._forward.uses(batch), True
         try:
             result = call()
         finally:
-            self._uses = self._scores = None
+            self._scores, self._is_forward = None, False
+        if result.requires_grad:  # in a pipeline, other micro-batches come before this one's backward pass
+            result.register_hook(partial(self._resume, self._uses))
         if is_alone:
             self._sum_over_ranks()
         return result
 
+    def _resume(self, uses: Tensor, _: Tensor) -> None:
+        self._uses = uses
+
+    @property
+    def _is_watching(self) -> bool:
+        """A tile's graph is made only in the backward pass."""
+        return self._is_forward or self._forward.tile_in_progress is not None
+
     def _scored(self, _: nn.Module, __: Any, output: Any) -> None:
-        if self._uses is not None:
+        if self._is_watching:
             self._scores = (output[0] if isinstance(output, tuple) else output).flatten(0, -2)
 
     def _routed(self, layer: int, _: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if (uses := self._uses) is None:
+        if not self._is_watching:
             return None
         (hidden, chosen, weights), scores = given, self._scores
-        if self._is_counting:
+        uses, counts = self._uses[self._forward.tile_in_progress or slice(None)], self._is_counting and self._is_forward
+        if counts:
             self._choices[layer].index_add_(0, chosen.flatten(), uses[:, None].expand_as(chosen).flatten())
         if scores is None:
             return None
         probabilities = scores.detach().float()
         probabilities = probabilities if self._gives_probabilities else probabilities.softmax(-1)
-        if self._is_counting:
+        if counts:
             self._probabilities += (probabilities * uses[:, None]).sum(0)
         gradient = partial(self._gradient, probabilities, uses)
         return hidden, chosen, _WithGradient.apply(weights, scores, gradient)  # type: ignore[no-untyped-call]

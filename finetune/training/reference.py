@@ -25,11 +25,13 @@ from finetune.files import write_durably
 from finetune.forward.base import Forward
 from finetune.forward.execution import Execution
 from finetune.forward.self_check import choose_forward
+from finetune.model.architectures import splits_tokens
 from finetune.model.precision import Precision
 from finetune.objectives.base import Score
 from finetune.objectives.grpo import Grpo
 from finetune.objectives.preference import Preference
 from finetune.objectives.scoring import SequenceScorer, by_target
+from finetune.parallel.context import context_group
 from finetune.parallel.layout import local_part
 from finetune.parallel.world import World
 from finetune.tracking.progress import Tally
@@ -109,11 +111,12 @@ def load_reference(
     world: World,
 ) -> SequenceScorer:
     """--reference_model, laid out as the trained model is."""
-    execution = replace(execution, checkpointed_part=0.0, offloads_embeddings=False)
+    tiles = execution.tiles_layers and splits_tokens(settings, config)
+    execution = replace(execution, checkpointed_part=0.0, offloads_embeddings=False, tiles_layers=tiles)
     own_world = world if settings.shards_model else World(0, 1, world.device)  # a copy that never trains needs no DDP
     built = build_model(settings, config, choose_method(settings, config), tokenizer, precision, own_world, execution)
     model, length = built.model, settings.context_length
-    forward = choose_forward(model, model, precision, samples, length, execution, world, None)
+    forward = choose_forward(model, model, precision, samples, length, execution, world, None, context_group(world))
     return SequenceScorer(forward, built.layout.runner, world)
 
 

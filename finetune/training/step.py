@@ -153,7 +153,7 @@ def build_step(
     loss_scale = LossScale(precision.compute == torch.float16, world.device)
     return TrainingStep(
         objective=objective,
-        balancing=Balancing(forward.model, settings.router_loss_weight, world),
+        balancing=Balancing(forward, settings.router_loss_weight, world),
         forward=forward,
         layout=layout,
         update=Update(optimizer, loss_scale, clip_norm, layout, world),

@@ -16,11 +16,12 @@ from finetune.data.micro_batches import Share
 from finetune.data.samples import Samples
 from finetune.errors import InputError
 from finetune.forward.base import StockForward
-from finetune.forward.execution import usual_execution
+from finetune.forward.execution import inference_execution
 from finetune.forward.self_check import choose_forward
-from finetune.model.architectures import transformer_of
+from finetune.model.architectures import splits_tokens, transformer_of
 from finetune.model.precision import Precision
 from finetune.objectives.scoring import by_target
+from finetune.parallel.context import context_group
 from finetune.parallel.world import World
 
 
@@ -35,13 +36,14 @@ class LoadedTeacher:
         world: World,
     ) -> None:
         device, precision = world.device, Precision(dtype, dtype)
-        self._world = replace(world, tensor_size=1, stages=1) if settings.enable_fsdp else World(0, 1, device)
-        adapter, execution = choose_method(settings, config), usual_execution(settings, device)
-        execution = replace(execution, checkpointed_part=0.0, offloads_activations=False)
+        unsplit = replace(world, tensor_size=1, stages=1, context_size=1)
+        self._world = unsplit if settings.enable_fsdp else World(0, 1, device)
+        context = context_group(world) if splits_tokens(settings, config) else None
+        adapter, execution = choose_method(settings, config), inference_execution(settings, config, device)
         model = build_model(settings, config, adapter, tokenizer, precision, self._world, execution).model
         model.requires_grad_(False)
         self._forward = choose_forward(
-            model, model, precision, samples, settings.context_length, execution, self._world, None
+            model, model, precision, samples, settings.context_length, execution, self._world, None, context
         )
         head = transformer_of(model).get_output_embeddings()
         after_head = StockForward(model, model, precision).after_head(device)

@@ -14,9 +14,10 @@ from finetune.weights.reading import assign
 from tests.adapters.methods import dequantised
 from tests.support.oracle import plain_model, trained
 from tests.support.ranks import Job
-from tests.support.tiny import MULTIMODAL, NEWER_FAMILIES
+from tests.support.tiny import FAMILIES, MULTIMODAL, NEWER_FAMILIES
 
 EVERY_FAMILY = [*NEWER_FAMILIES, *MULTIMODAL]
+SPLITTING_TOKENS = [*FAMILIES, *(each for each in EVERY_FAMILY if not each.startswith(("gemma4", "qwen3_5", "lfm2")))]
 WITH_EXPERTS = ["qwen3_moe", "mixtral", "gpt_oss", "gemma4_moe"]
 PACKED = {"batching_strategy": "packing", "batch_size_training": 2, "run_validation": False, "save_model": False}
 PROBE = torch.arange(100, 180)[None]
@@ -57,9 +58,13 @@ def assert_same_logits(model, right):
 
 
 def on_two_ranks(runs):
+    return on_ranks(2, runs)
+
+
+def on_ranks(ranks, runs):
     """Each step's whole gradients, of runs given by their settings and their adapter's start; and what was said."""
     # Tensors would each cross to another process as an open file.
-    job = Job(2, _gradients, [(own, {name: each.numpy() for name, each in start.items()}) for own, start in runs])
+    job = Job(ranks, _gradients, [(own, {name: each.numpy() for name, each in start.items()}) for own, start in runs])
     return [{name: torch.from_numpy(each) for name, each in step.items()} for step in job.results()[0]], job.stderr
 
 

@@ -80,6 +80,8 @@ def test_the_balancing_loss_does_not_depend_on_the_layout(settings, tiny_model, 
     settings |= ONE_STEP | {"model_name": tiny_model("qwen3_moe"), "router_loss_weight": WEIGHT}
     oracle, halves = Oracle(settings, finetune.prepare(**settings)), {"batch_size_training": 1}
     layouts = [halves, halves | {"enable_fsdp": True, "micro_batch_tokens": 300}, {"pipeline_parallel": 2}]
+    tiles = {"sequence_tiling": True, "micro_batch_tokens": 90}
+    layouts += [{"context_parallel": 2}, {"context_parallel": 2} | tiles, {"pipeline_parallel": 2} | tiles]
     runs = [(settings | layout | {"output_dir": str(tmp_path / str(at))}, {}) for at, layout in enumerate(layouts)]
     figures = balanced_step(oracle)
     for (own, _), gradients in zip(runs, on_two_ranks(runs)[0], strict=True):

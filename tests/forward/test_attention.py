@@ -3,7 +3,8 @@ import torch
 from torch.nn import functional
 
 import finetune
-from finetune.data.micro_batches import MicroBatch, Segment
+from finetune.data.micro_batches import MicroBatch, Segment, positions_in
+from finetune.data.stretches import stretches_of
 from finetune.forward import attention, flash_attention, flat, self_check, tiled_attention
 from finetune.forward.attention import SampleLayout, per_sample_attention
 from tests.support.first_step import assert_first_step_matches
@@ -65,6 +66,30 @@ def test_each_kernel_equals_a_dense_masked_attention(kernel, samples, window, mo
     upstream = torch.randn_like(expected)
     found, wanted = ((output, torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected))
     torch.testing.assert_close(found, wanted, atol=noise, rtol=noise)
+
+
+@pytest.mark.parametrize(("ranks", "most"), [(1, 90), (2, None), (3, 40)])
+@pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.parametrize("samples", SAMPLES)
+@pytest.mark.parametrize("kernel", ["cpu", "sdpa", "flash"])
+def test_each_kernel_takes_the_pieces_of_a_tile_or_a_rank(kernel, samples, window, ranks, most, monkeypatch, flash):
+    batch = batch_of(SAMPLES[samples])
+    if kernel == "sdpa":
+        monkeypatch.setattr(attention, "cpu_attention", lambda *given: tiled_attention.sdpa_attention(*given, 0))
+    torch.manual_seed(0)
+    tokens, visible = batch.input_ids.numel(), dense_visibility(batch, SAMPLES[samples], window)
+    inputs = [torch.randn(1, heads, tokens + -tokens % ranks, 8, requires_grad=True) for heads in (6, 2, 2)]
+    real = (each[:, :, :tokens] for each in inputs)
+    expected = functional.scaled_dot_product_attention(*real, visible, enable_gqa=True).transpose(1, 2)
+    actual = torch.zeros(1, inputs[0].shape[2], 6, 8)
+    for stretch in stretches_of(batch.lengths, batch.keys, ranks, most):
+        for hand in stretch.hands:
+            places, so_far = positions_in(hand.places), (each[:, :, : stretch.places.stop] for each in inputs[1:])
+            options = {"sample_layout": SampleLayout(batch, kernel == "flash", hand=hand), "sliding_window": window}
+            actual[:, places] = per_sample_attention(None, inputs[0][:, :, places], *so_far, None, **options)[0]
+    upstream = torch.randn_like(expected)
+    found, wanted = ((each, torch.autograd.grad(each, inputs, upstream)) for each in (actual[:, :tokens], expected))
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("dropout", "window"), [(0.0, None), (0.1, None), (0.1, 600)], ids=["cpu", "sdpa", "window"])

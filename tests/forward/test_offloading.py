@@ -1,4 +1,4 @@
-"""Recomputation, and what waits in host memory. On a CPU these take the same steps, and save nothing."""
+"""Recomputation, and what waits in host memory. On a CPU that saves nothing."""
 
 import types
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.gpu
 
 DROPOUT = LORA | {"lora_config": LORA["lora_config"] | {"lora_dropout": 0.3}}
 SHARING, RECOMPUTING = {"share_prefixes": True}, {"activation_checkpointing": True}
+TILES = {"sequence_tiling": True, "micro_batch_tokens": 100}
 OFFLOADING = {"offload_activations": True, "offload_embeddings": True}
 
 
@@ -39,6 +40,9 @@ def test_a_run_in_fp32_is_the_oracles(settings, method):
         long("smollm", "bf16", {"pure_bf16": True}),
         long("qwen3", "fp16", LORA | {"share_prefixes": False}),
         long("smollm", "bf16", LORA | RECOMPUTING | {"offload_activations": True}),
+        ("qwen2", "bf16", LORA | TILES | {"offload_activations": True}),
+        long("llama3", "fp16", TILES),
+        long("mistral", "no", TILES | {"offload_activations": True}),
         long("mistral", "no", SHARING),
         long("llama3", "bf16", {"enable_fsdp": True}),
     ],

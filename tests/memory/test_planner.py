@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import finetune
 from finetune.cli import run_command
-from finetune.memory import estimate, fitting
+from finetune.memory import capacity, estimate, fitting
 from finetune.memory.workload import Load, Workload
 from finetune.objectives.base import divide_step
 from tests.support.first_step import assert_first_step_matches
@@ -184,9 +184,9 @@ def test_a_containers_limit_is_shared_by_its_processes(own, files, monkeypatch):
     for name, content in {"own": own, **files}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"{content}\n")
-    monkeypatch.setattr(fitting, "_OWN_GROUPS", Path("own"))
-    monkeypatch.setattr(fitting, "_GROUPS", Path())
-    assert fitting.capacity(torch.device("cpu"), 2) == GIB
+    monkeypatch.setattr(capacity, "_OWN_GROUPS", Path("own"))
+    monkeypatch.setattr(capacity, "_GROUPS", Path())
+    assert capacity.capacity(torch.device("cpu"), 2) == GIB
 
 
 @pytest.mark.parametrize("value", ["80", "plenty"])

@@ -35,6 +35,7 @@ WAYS = {
     "stock": {"fast_path": False},
     "unshared": {"share_prefixes": False, "activation_checkpointing": True},
     "buckets": {},
+    "tiles": {"sequence_tiling": True, "micro_batch_tokens": 30},
     "host_head": LORA | {"offload_embeddings": True},
 }
 
@@ -114,6 +115,11 @@ LAYOUTS = {
     "tp2": (2, {"tensor_parallel": 2}),
     "pp2": (2, {"pipeline_parallel": 2}),
     "ddp2": (2, {"batch_size_training": 3}),
+    "cp2": (2, {"context_parallel": 2}),
+    "cp3-fsdp-tiles": (
+        3,
+        {"context_parallel": 3, "enable_fsdp": True, "sequence_tiling": True, "micro_batch_tokens": 25},
+    ),
     "pp2-stock": (2, {"pipeline_parallel": 2, "fast_path": False}),
 }
 

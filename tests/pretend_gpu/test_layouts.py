@@ -13,15 +13,18 @@ from tests.support.waits import forbid_waits_in_steps
 HALVES = {"batch_size_training": 2}
 FSDP = HALVES | {"enable_fsdp": True}
 OFFLOAD = FSDP | {"fsdp_config": {"fsdp_cpu_offload": True}}
+LONG_ROWS = {"context_parallel": 2, "sequence_tiling": True, "micro_batch_tokens": 25, "offload_activations": True}
 LAYOUTS = {
     "ddp": HALVES,
     "fsdp": FSDP,
     "offload": OFFLOAD,
     "tensor": {"tensor_parallel": 2},
     "pipeline": {"pipeline_parallel": 2},
+    "context": {"context_parallel": 2},
 }
 IN_16_BITS = {
     "fsdp_qlora": FSDP | LORA | {"quantization": "4bit", "mixed_precision": "bf16"},
+    "context_tiles": LORA | LONG_ROWS | {"enable_fsdp": True, "mixed_precision": "bf16"},
     "fsdp_fp16": FSDP | {"mixed_precision": "fp16", "optimizer": "adamw_8bit"},
     "offload_fp16": OFFLOAD | LORA | {"mixed_precision": "fp16", "optimizer": "anyprecision"},
 }

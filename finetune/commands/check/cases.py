@@ -40,6 +40,7 @@ _ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate
 _NF4 = {"quantization": "4bit", "quant_type": "nf4"}
 _FSDP = {"enable_fsdp": True}
 _SEVERAL_PASSES = {"micro_batch_tokens": 128}
+_TILES = {"sequence_tiling": True, "micro_batch_tokens": 300}
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ def _on_each_device() -> list[Case]:
         replace(dropout, name="recomputation/lora_dropout", lora={"lora_dropout": 0.25}),
         replace(dropout, name="recomputation/dora_dropout", lora={"lora_dropout": 0.25, "use_dora": True}),
         replace(dropout, name="recomputation/attention_dropout", config={"attention_dropout": 0.25}),
+        Case("tiles/all_weights", _LONG, flags=_TILES),
+        Case("tiles/window", _BRANCHES, _WINDOW, flags=_TILES | sharing),
+        Case("tiles/sinks", _MEDIUM, _GPT_OSS, flags=_TILES),
+        Case("tiles/qlora_offloaded", _LONG, lora={}, flags=_TILES | _NF4 | {"offload_activations": True}),
         Case("offloading/activations", flags={"offload_activations": True}),
         replace(wide_head, name="offloading/embeddings", lora={}, flags={**_NF4, "offload_embeddings": True}),
         replace(optimizer, name="optimizers/adamw"),
@@ -124,10 +129,15 @@ def _over_all_ranks(processes: int) -> list[Case]:
     cases.append(case("fsdp_experts", _FSDP, config=_QWEN_3_MOE, unfused=("act_fn",)))
     if processes > 1:  # without room, FSDP recomputes every layer and reduces after every micro-batch
         cases = [case("ddp", {}), *cases, case("fsdp_lean", _FSDP | {"device_memory": "1MB"})]
+    if processes > 1:
+        context = {"context_parallel": processes}
+        long = case("context_tiles", context | _FSDP | _TILES | {"micro_batch_tokens": 600 // processes}, lora={})
+        cases += [case("context", context, config=_ONE_WINDOW), replace(long, rows=_LONG)]
     if not processes % 2:
         cases += [case("tensor", tensor), case("pipeline", pipeline, config=_TIED)]
     if not processes % 4:
         cases += [case("fsdp_tensor", _FSDP | tensor), case("fsdp_pipeline", _FSDP | pipeline)]
+        cases.append(case("context_tensor", tensor | {"context_parallel": 2}))
     restored = case("", _FSDP if processes > 1 else {}, against="no interruption")
     return [*cases, replace(restored, name="checkpoint")]
 

@@ -28,7 +28,7 @@ class Trial:
             self.run = assemble(self.settings, RunFolder(self.settings))
         self._names = {module: name.rpartition(".")[2] for name, module in self.run.model.named_modules()}
         self._calls: Counter[str] = Counter()
-        self._embedded_tokens = 0
+        self._embedded_tokens = self._most_in_mlp = 0
         self._results: dict[str, Any] = {}
 
     def train(self) -> float:
@@ -42,6 +42,7 @@ class Trial:
         if name := self._names.get(module):
             self._calls[name] += 1
             self._embedded_tokens += inputs[0].numel() if name == "embed_tokens" else 0
+            self._most_in_mlp = max(self._most_in_mlp, inputs[0].shape[:-1].numel() if name == "mlp" else 0)
 
     def detours(self, tokens: int, unfused: Collection[str]) -> Iterator[str]:
         """How the run went around what it was to show, in which case a right result proves nothing."""
@@ -60,6 +61,10 @@ class Trial:
             yield "No prefix was shared."
         if settings.recomputation == "true" and calls["self_attn"] <= 2 * calls["embed_tokens"]:
             yield "No layer was recomputed."
+        if settings.sequence_tiling == "true" and self._most_in_mlp > settings.micro_batch_tokens:
+            yield "No row was cut into tiles."
+        if settings.context_parallel > 1 and self._embedded_tokens > 0.9 * tokens:
+            yield "No row was split."
         embedding = self.run.model.get_input_embeddings()
         if settings.offload_embeddings == "true" and not isinstance(embedding.forward, HostEmbedding):
             yield "The embedding was not offloaded."
