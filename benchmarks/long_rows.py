@@ -83,16 +83,17 @@ def measured(name: str, model: Path, tokens: int, flags: dict[str, Any], checkou
 
 
 def tiles_meet_bars(model: Path, shape: Shape, tokens: int, checkout: Path | None, rounds: int) -> bool:
-    # A CPU's memory is the host's. These many of the layers' inputs would be on a GPU at once.
-    sides = {"whole layers": (_OFFLOADED, checkout, 1), "tiles": (_OFFLOADED | _WAYS["in tiles"], None, 2)}
+    """The layers' inputs are left out on both sides, but for the one or two that would be on a GPU at once."""
+    offloaded = _WAYS["in tiles"] | {"offload_activations": True}
+    sides = {"whole layers": (_WAYS["recomputed"], checkout, 1), "tiles": (offloaded, None, 2)}
     runs: dict[tuple[str, int], list[Run]] = {(name, size): [] for size in (tokens // 2, tokens) for name in sides}
     for _ in range(rounds):
         for (name, size), own in runs.items():
             own.append(measured(name, model, size, *sides[name][:2]))
-    costs = []
+    costs, on_gpu = [], torch.cuda.is_available()
     for name, (*_, on_device) in sides.items():
         short, long = (median(run.activations for run in runs[name, size]) for size in (tokens // 2, tokens))
-        on_host = 0 if torch.cuda.is_available() else (shape.num_hidden_layers - on_device) * shape.hidden_size * 4
+        on_host = (shape.num_hidden_layers - on_device) * shape.hidden_size * (2 * (name != "tiles") if on_gpu else 4)
         costs.append((long - short) / (tokens - tokens // 2) - on_host)
     before, now = (median(run.seconds for run in runs[name, tokens]) for name in sides)
     print(f"\nA further token: {costs[1]:,.0f} bytes against {costs[0]:,.0f}, or {costs[1] / costs[0]:.2f} of that,")

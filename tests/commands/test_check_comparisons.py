@@ -139,9 +139,7 @@ FAULTS = {
     "recomputation/lora_dropout": wrapped(projections._Form, "dropped", rolled_in_backward),
     "recomputation/attention_dropout": wrapped(recomputation, "recomputed", forgetting_the_random_state),
     "offloading/activations": wrapped(HostStore, "_park", lambda right, store, held: right(store, held.roll(1, -1))),
-    "tiles/all_weights": wrapped(
-        tiled_layers._Earlier, "gradient_of_tile", lambda right, own, span, of_all: of_all[span]
-    ),
+    "tiles/all_weights": wrapped(tiled_layers._Earlier, "gradient_of_tile", lambda _, __, span, of_all: of_all[span]),
     "offloading/embeddings": wrapped(HostHead, "log_probs", lambda right, *arguments: steeper(right(*arguments), 1.03)),
     "optimizers/adamw_8bit": wrapped(compact_adamw, "adamw", lambda right, *a, **k: right(*a, **k | {"beta1": 0.8})),
     "checkpoint": wrapped(TrainingState, "restore", restoring_one_bit_wrong),
