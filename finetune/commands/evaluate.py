@@ -195,7 +195,7 @@ def _reference(opened: Reopened, flags: Mapping[str, Any]) -> Settings:
         origin.check_base_exists(reference.model_name)
         origin.check_base(reference)
         _check_first_adapter(reference)
-    is_chosen = any(name.startswith(("reference_model", "quantization", "tokenizer_name")) for name in flags)
+    is_chosen = any(name.startswith(("reference_model", "quantization", "tokenizer_name", "rope_")) for name in flags)
     if origin and "reference" in origin.run and not is_chosen:
         checked = origin.base if reference is opened.base else None  # whose files need not be read again
         record = checked or opened.world.once_per_node(lambda: BaseRecord.of(reference, opened.encoder.tokenizer))

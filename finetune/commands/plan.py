@@ -55,9 +55,10 @@ from finetune.memory.fitting import Planner
 from finetune.memory.shape import shape_of
 from finetune.memory.vision_tower import most_pixel_values
 from finetune.memory.workload import RolloutShape, Workload
-from finetune.model.architectures import is_multimodal, text_value
+from finetune.model.architectures import is_multimodal
 from finetune.model.loading import has_weights_at_hand, hub_commit, load_config, tokenizer_and_vision
 from finetune.model.precision import Precision, choose_precision, log_precision, with_resumed_precision
+from finetune.model.rope import covering_factor, known_positions
 from finetune.parallel.pipeline import passes_wanted
 from finetune.parallel.world import PlannedWorld, World, pick_device
 from finetune.runs.checkpoints import Checkpoint
@@ -73,7 +74,7 @@ log = logging.getLogger(__name__)
 _OF_SAMPLES = {
     *flags_with(Role.SOURCE),
     *FormatSettings.model_fields,
-    *("model_name", "revision", "tokenizer_name", "add_tokens", "from_peft_checkpoint"),
+    *("model_name", "revision", "tokenizer_name", "add_tokens", "from_peft_checkpoint", "rope_scaling"),
     *("objective", "seed", "run_validation", "formatting_func", "custom_dataset.file"),
 }
 _ROW_COUNTS = ("rows_read", "rows_used", "rows_skipped", "rows_truncated", "rows_held_out")
@@ -345,10 +346,7 @@ def warn_of_risks(plan: Plan) -> None:
     unused = {column for part in plan.splits.train_parts for column in part.report.unused_columns}
     if is_multimodal(plan.config) and not plan.encoder.vision and (images := unused.intersection(IMAGE_COLUMNS)):
         log.warning(f"Only this model's language part trains, on text, so it never sees the column {min(images)}.")
-    longest = min(int(plan.splits.train.lengths.max()), settings.context_length)
-    positions = text_value(plan.config, "max_position_embeddings") or longest
-    if longest > positions:
-        log.warning(f"A sample has {longest:,} tokens and the model knows {positions:,}. Lower --context_length.")
+    _warn_of_positions(plan)
     if settings.max_train_step > steps:
         log.warning(f"The epochs end before --max_train_step {settings.max_train_step}. Raise --num_epochs.")
     if settings.warmup_steps > steps:
@@ -361,6 +359,17 @@ def warn_of_risks(plan: Plan) -> None:
         log.warning(
             f"A step has {counted(settings.global_batch_size, 'row')}, so processes idle. Raise --global_batch_size."
         )
+
+
+def _warn_of_positions(plan: Plan) -> None:
+    longest = min(int(plan.splits.train.lengths.max()), plan.settings.context_length)
+    if longest > (positions := known_positions(plan.config) or longest):
+        factor = covering_factor(plan.config, longest)
+        remedy = f"Give --rope_scaling {factor}, or lower" if factor else "Lower"
+        log.warning(f"A sample has {longest:,} tokens and the model knows {positions:,}. {remedy} --context_length.")
+    if plan.other_model and longest > (positions := known_positions(plan.other_model[1]) or longest):
+        name = plan.other_model[0].model_name
+        log.warning(f"A sample has {longest:,} tokens and {name} knows {positions:,}. Lower --context_length.")
 
 
 def _warn_of_formats(plan: Plan) -> None:

@@ -32,6 +32,14 @@ def _token_list(value: Any) -> Any:
     return [token.strip() for token in value.split(",") if token.strip()]
 
 
+def _bare_factor(value: Any) -> Any:
+    """Other tools' rope_scaling is a kind, or an object with a kind and a factor."""
+    if isinstance(value, str) and value.lower().startswith(("{", "linear", "dynamic", "yarn", "llama3", "longrope")):
+        raise ValueError("it should be the factor alone, such as 4. The kind of scaling follows from the model")
+    return value
+
+
+RopeFactor = Annotated[Annotated[float, Field(gt=1)] | None, BeforeValidator(_bare_factor)]
 Tokens = Annotated[tuple[Text, ...], BeforeValidator(_token_list), Field(min_length=1)]
 Quantization = Annotated[Literal["4bit", "8bit"] | None, BeforeValidator(_quantization_name)]
 ComputeDtype = Annotated[Literal["auto", "bf16", "fp16", "fp32"], BeforeValidator(_dtype_name)]
@@ -45,6 +53,9 @@ class ModelSettings(Section):
     revision: Text | None = Field(None, description="The Hub model's branch, tag or commit. A run records the commit")
     tokenizer_name: Text | None = Field(None, description="Hub id or folder of the tokenizer, if not the model's own")
     add_tokens: Tokens | None = Field(None, description="New tokens for the tokenizer. LoRA trains their rows too")
+    rope_scaling: RopeFactor = Field(
+        None, description="Stretch the positions that the model knows by this factor, for longer rows. Exports keep it"
+    )
     use_peft: bool = Field(False, description="Train an adapter instead of all the weights")
     peft_method: Literal["lora", "llama_adapter"] = Field("lora", description="The kind of adapter")
     from_peft_checkpoint: Text | None = Field(

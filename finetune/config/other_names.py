@@ -122,6 +122,15 @@ DIFFERENT = {
     **dict.fromkeys(("torch_dtype", "dtype"), "Use --model_dtype for the weights, and --mixed_precision to compute in"),
     **dict.fromkeys(("loss_type", "rl"), "Use --objective"),
     **dict.fromkeys(("fsdp", "fsdp_version"), "Use --enable_fsdp, and the --fsdp_config flags"),
+    **dict.fromkeys(
+        (
+            f"{within}{name}.{key}"
+            for within in ("", "overrides_of_model_config.", "model_config.")
+            for name in ("rope_scaling", "rope_parameters")
+            for key in ("type", "rope_type", "factor", "original_max_position_embeddings")
+        ),
+        "Give the factor alone, as in --rope_scaling 4. The kind of scaling follows from the model",
+    ),
     "batch_size": "Use --global_batch_size for a whole step, or --batch_size_training for each process",
     "datasets": "Use --dataset, with several joined by commas. Their formats are recognised",
     "metric_for_best_model": "Use --best_metric with a name of --metric, or --final_model best for the loss",

@@ -65,7 +65,7 @@ _FLAGS = {
         "metric",
     }
     - {"chat_template", "chat_template_kwargs"},
-    Role.FIXED: {*_ROWS, *_METHOD, *_QUANTIZATION, "objective", "drop_last", "from_peft_checkpoint"}
+    Role.FIXED: {*_ROWS, *_METHOD, *_QUANTIZATION, "objective", "drop_last", "from_peft_checkpoint", "rope_scaling"}
     - {"lora_config.lora_dropout"},
     Role.UPDATE: {
         *(

@@ -20,15 +20,17 @@ from finetune.export.pretrained import (
     in_stored_form,
     ties_of,
     unused_tensors,
+    warn_of_bare_adapter,
     without_repeats,
     write_adapter,
     write_model,
     write_tokenizer,
 )
 from finetune.export.trained import Trained, open_trained
-from finetune.model.architectures import idle_modules, sees_images
+from finetune.model.architectures import auto_class, idle_modules, sees_images
 from finetune.model.loading import quiet_transformers
 from finetune.model.precision import DTYPES
+from finetune.model.rope import stretched_values
 from finetune.runs.stored import open_run
 from finetune.tracking.console import counted
 from finetune.weights.lazy import stream
@@ -56,6 +58,17 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 name = PeftConfig.from_pretrained("FOLDER").base_model_name_or_path
 base = AutoModelForImageTextToText.from_pretrained(name)
+tokenizer = AutoTokenizer.from_pretrained("FOLDER")
+{growing}model = PeftModel.from_pretrained(base, "FOLDER")"""
+
+_ON_A_SCALED_BASE = """from peft import PeftConfig, PeftModel
+from transformers import AutoConfig, {model_class}, AutoTokenizer
+
+name = PeftConfig.from_pretrained("FOLDER").base_model_name_or_path
+config = AutoConfig.from_pretrained(name)
+# The adapter was trained with this RoPE scaling, which peft does not apply by itself.
+config.get_text_config().update({values})
+base = {model_class}.from_pretrained(name, config=config)
 tokenizer = AutoTokenizer.from_pretrained("FOLDER")
 {growing}model = PeftModel.from_pretrained(base, "FOLDER")"""
 
@@ -109,6 +122,7 @@ def _adapter(trained: Trained, settings: ExportSettings) -> Write:
         if record := trained.origin.base:
             record.save(folder)
         write_adapter(folder, model, plan, stream(plan))
+        warn_of_bare_adapter(trained.base, settings.output_dir)
 
     return write
 
@@ -138,13 +152,17 @@ def model_card(trained: Trained, settings: ExportSettings, rules: list[Rule]) ->
         facts |= _training(trained)
         sections += ["## Training", _fenced(yaml.safe_dump(facts, sort_keys=False, allow_unicode=True), "yaml")]
     usage = _USAGE[settings.format].replace("text-generation", task)
-    if task != "text-generation":
+    growing = "base.resize_token_embeddings(len(tokenizer))\n" * (len(trained.tokenizer) > trained.stored_rows)
+    if settings.format == "adapter" and trained.base.rope_scaling:
+        config = trained.transformer.config
+        model_class, values = auto_class(config).__name__, stretched_values(config)
+        usage = _ON_A_SCALED_BASE.format(model_class=model_class, values=values, growing=growing)
+    elif task != "text-generation":
         usage = (
             usage.replace("ForCausalLM", "").replace("AutoTokenizer", "AutoProcessor").replace("tokenizer", "processor")
         )
     elif settings.format == "adapter" and idle_modules(trained.transformer):
-        has_grown = len(trained.tokenizer) > trained.stored_rows
-        usage = _ON_A_MULTIMODAL_BASE.format(growing="base.resize_token_embeddings(len(tokenizer))\n" * has_grown)
+        usage = _ON_A_MULTIMODAL_BASE.format(growing=growing)
     elif settings.format == "hf":
         has_template = bool(trained.tokenizer.chat_template)
         usage += '\nanswer([{"role": "user", "content": "YOUR TEXT"}])' if has_template else '\nanswer("YOUR TEXT")'
@@ -163,6 +181,7 @@ def _training(trained: Trained) -> dict[str, object]:
         "data": ", ".join(Path(source).name for source in listed(settings["dataset"])),
         "method": _method(origin.run),
         **({"objective": settings["objective"]} if settings.get("objective", "sft") != "sft" else {}),
+        **({"RoPE scaling": settings["rope_scaling"]} if settings.get("rope_scaling") else {}),
         "steps": origin.steps or origin.run["plan"]["steps"],
         "learning rate": settings["lr"],
     }

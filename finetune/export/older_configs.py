@@ -18,6 +18,7 @@ def _of_rope(config: dict[str, Any]) -> dict[str, Any]:
     rope, keys = dict(config.get("rope_parameters") or {}), {}
     if config.get("model_type") == "gemma3_text" and "full_attention" in rope:
         keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    if config.get("model_type") in ("gemma3_text", "olmo3") and "full_attention" in rope:
         rope = dict(rope["full_attention"])
     if "rope_theta" not in rope:
         return {}

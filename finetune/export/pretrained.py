@@ -19,6 +19,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
+from finetune.config.flags import as_flags
 from finetune.config.schema import LoadingSettings
 from finetune.data.prompt_format import PromptFormat
 from finetune.errors import InputError, TrainingError, first_line
@@ -181,6 +182,15 @@ def write_adapter(folder: Path, model: PeftModel, plan: LazyTensors, tensors: Te
     write_file(folder / "adapter_model.safetensors", plan, tensors)
 
 
+def warn_of_bare_adapter(base: LoadingSettings, folder: object) -> None:
+    if base.rope_scaling:
+        log.warning(
+            f"peft's files cannot hold --rope_scaling {base.rope_scaling:g}. finetune applies it to this adapter, and "
+            "peft or a server would not. For those, merge it: "
+            f"finetune export {as_flags({'checkpoint': folder, 'output_dir': f'{folder}-merged'})}"
+        )
+
+
 def write_shards(folder: Path, plan: LazyTensors, tensors: Tensors, always_index: bool) -> None:
     shards: list[LazyTensors] = [{}]
     size = 0
@@ -284,6 +294,8 @@ def save_final_model(
                     prompt_format.save(staging)
                     if isinstance(model, PeftModel):
                         write_adapter(staging, model, plan, tensors)
+                        if base:
+                            warn_of_bare_adapter(base, folder)
                     else:
                         unused = unused_tensors(model, base, plan) if base else {}
                         write_model(

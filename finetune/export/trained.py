@@ -36,6 +36,7 @@ from finetune.model.loading import (
 )
 from finetune.model.meta_loading import empty_model
 from finetune.model.precision import DTYPES
+from finetune.model.rope import lift_length_limit
 from finetune.model.stored_forms import Assembly, assemblies
 from finetune.private_apis import note_stored_names
 from finetune.runs.stored import StoredRun
@@ -175,6 +176,7 @@ def open_trained(origin: StoredRun, settings: ExportSettings) -> Trained:
         with loading("generation config", str(origin.path)):
             transformer.generation_config = GenerationConfig.from_pretrained(origin.path)
     fit_to_tokenizer(transformer, tokenizer)
+    lift_length_limit(tokenizer, config)
     processor = load_processor(base, tokenizer) if sees_images(config) else tokenizer
     if origin.prompt_format:
         origin.prompt_format.apply(tokenizer, transformer.generation_config)
@@ -234,9 +236,8 @@ def _base_settings(origin: StoredRun, adapter: PeftConfig | None, settings: Expo
     if origin.is_checkpoint:
         values |= stored
     elif adapter:  # whose folder says the rest itself
-        values |= {
-            name: stored[name] for name in stored if name.startswith(("use_peft", "quantization", "fsdp_config"))
-        }
+        kept = ("use_peft", "quantization", "fsdp_config", "rope_scaling")
+        values |= {name: stored[name] for name in stored if name.startswith(kept)}
         values["model_name"] = adapter.base_model_name_or_path or stored.get("model_name")
         values["revision"] = adapter.revision
     elif settings.model_name:

@@ -38,6 +38,7 @@ from finetune.model.architectures import (
     sees_images,
     vocabulary_size,
 )
+from finetune.model.rope import lift_length_limit, stretch_positions
 from finetune.model.stored_forms import is_mxfp4
 from finetune.weights.reading import assign, weight_files
 
@@ -67,6 +68,9 @@ def load_config(settings: LoadingSettings) -> PretrainedConfig:
         )
     if getattr(config, "quantization_config", None) and not is_mxfp4(config):
         raise InputError(f"{name} is quantised, and cannot be trained. Give the original model as --model_name.")
+    if settings.rope_scaling:
+        with quiet_transformers():
+            stretch_positions(config, settings.rope_scaling, name)
     return config
 
 
@@ -326,4 +330,5 @@ def tokenizer_and_vision(
     settings: LoadingSettings, config: PretrainedConfig
 ) -> tuple[PreTrainedTokenizerBase, Vision | None]:
     tokenizer = load_tokenizer(settings)
+    lift_length_limit(tokenizer, config)
     return tokenizer, Vision(load_processor(settings, tokenizer)) if sees_images(config) else None

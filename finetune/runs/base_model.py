@@ -4,10 +4,11 @@ import functools
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 from transformers import PreTrainedTokenizerBase
 
 from finetune.config.dataset_names import expanded
@@ -15,6 +16,7 @@ from finetune.config.schema import LoadingSettings
 from finetune.data.cache import digest, file_digest
 from finetune.errors import InputError, first_line
 from finetune.model.loading import base_files, loading, model_location, saved_tokenizer
+from finetune.private_apis import optional_file
 from finetune.weights.reading import sampled_digest
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,11 @@ class BaseRecord(BaseModel):
     weights: str | None = None  # of all their bytes
     tokenizers: tuple[str, ...] = ()  # as its files give it, and as it was trained with
     name: str | None = None  # the Hub id, or the folder's whole path
+    rope_scaling: float | None = None  # which peft's own files cannot hold
+
+    @model_serializer(mode="wrap")
+    def _scaling_only_if_set(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "rope_scaling" or value}
 
     @classmethod
     def of(cls, settings: LoadingSettings, trained_with: PreTrainedTokenizerBase) -> Self:
@@ -41,7 +48,8 @@ class BaseRecord(BaseModel):
         name = model_location(settings)
         with loading("weights", name):
             digests = {"fingerprint": sampled_digest(files), "weights": _whole_digest(files)}
-        return cls(**digests, tokenizers=(_tokenizer_digest(stored), _tokenizer_digest(trained_with)), name=name)
+        tokenizers = _tokenizer_digest(stored), _tokenizer_digest(trained_with)
+        return cls(**digests, tokenizers=tokenizers, name=name, rope_scaling=settings.rope_scaling)
 
     @classmethod
     def beside(cls, adapter: Path) -> Self | None:
@@ -70,6 +78,17 @@ class BaseRecord(BaseModel):
 
     def matches_tokenizer(self, name: str, settings: LoadingSettings) -> bool:
         return not self.tokenizers or _tokenizer_digest(saved_tokenizer(name, settings)) in self.tokenizers
+
+
+def scaling_of_adapter(name: str) -> float | None:
+    """The --rope_scaling that the adapter in this folder, or on the Hub, was trained with."""
+    folder = expanded(name)
+    if not folder.is_dir():
+        with suppress(OSError, ValueError):  # loading the adapter itself will say why
+            found = optional_file(name, FILE_NAME)
+            folder = Path(found).parent if found else folder
+    record = BaseRecord.beside(folder)
+    return record.rope_scaling if record else None
 
 
 def check_starting_adapter(settings: LoadingSettings, now: BaseRecord) -> None:

@@ -71,7 +71,7 @@ def _is_true(comparison: Callable[[], bool]) -> bool:
 
 def _holds(settings: Settings, origin: str, model: PreTrainedModel) -> bool:
     def compare() -> bool:
-        stored = changed(settings, {"model_name": origin, "batching_strategy": "padding"})
+        stored = changed(settings, {"model_name": origin, "batching_strategy": "padding", "rope_scaling": None})
         config = load_config(stored)
         if _of_architecture(config.to_dict()) != _of_architecture(model.config.to_dict()):
             return False

@@ -162,7 +162,7 @@ def _models(
     first_adapter = values.get("from_peft_checkpoint")
     plain = {name: value for name, value in values.items() if name not in flags_with(Role.MODEL)}
     plain |= {name: flags[name] for name in flags.keys() & {"tokenizer_name", "revision"}}
-    plain |= {name: value for name, value in values.items() if name.startswith("quantization")}
+    plain |= {name: value for name, value in values.items() if name.startswith(("quantization", "rope_scaling"))}
     if origin and "tokenizer_name" not in flags and (tokenizer := origin.saved_tokenizer()):
         values = values | {"tokenizer_name": str(tokenizer)}
     if origin and (adapter_base := _adapter_base(origin)):
@@ -237,6 +237,9 @@ def refuse_idle_flags(
     if not (is_adapter or is_checkpoint or (compares and (flags.get("model_name") or stored.get("model_name")))):
         whole = f"Leave it out: {checkpoint} holds all of its weights, and no base model is compared with it."
         idle |= dict.fromkeys(("model_name", "fsdp_config.dcp_path"), whole)
+    is_unscaled = "rope_scaling" in flags and not _parsed("rope_scaling", flags["rope_scaling"])
+    if is_unscaled and stored.get("rope_scaling") and not (is_adapter or is_checkpoint):
+        idle["rope_scaling"] = f"Leave it out: the scaling is part of the config that {checkpoint} was saved with."
     if _parsed("quantization", flags.get("quantization", stored.get("quantization"))) != "4bit":
         idle |= {name: "Add --quantization 4bit." for name in flags if name.startswith("quantization_config.")}
     for name in flags:

@@ -8,8 +8,8 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from finetune.config.data_settings import FormatSettings
 from finetune.config.dataset_names import expanded
-from finetune.config.flags import given_values, nested_values
-from finetune.config.load import validated
+from finetune.config.flags import as_typed, given_values, nested_values
+from finetune.config.load import changed, validated
 from finetune.config.roles import Role, flags_with
 from finetune.config.schema import Settings
 from finetune.data.cache import digest, file_digest
@@ -18,7 +18,7 @@ from finetune.errors import InputError
 from finetune.model.architectures import sees_images
 from finetune.model.loading import load_config, load_tokenizer, loading
 from finetune.private_apis import optional_file
-from finetune.runs.base_model import BaseRecord
+from finetune.runs.base_model import BaseRecord, scaling_of_adapter
 from finetune.runs.stored import StoredRun, open_run
 from finetune.tracking.run_files import is_checkpoint
 
@@ -31,7 +31,7 @@ def starting_from_a_run(settings: Settings) -> tuple[Settings, PromptFormat | No
     Also how that run prompted the model.
     """
     if settings.objective == "sft" or (origin := _run_in(settings.model_name)) is None:
-        return settings, None
+        return _scaled_as_its_adapter(settings), None
     given, saved = given_values(settings), origin.prompt_format
     values = _with_adapter(origin)
     if values and (given.get("use_peft") is False or settings.from_peft_checkpoint):
@@ -47,12 +47,25 @@ def starting_from_a_run(settings: Settings) -> tuple[Settings, PromptFormat | No
     if saved and saved.is_chat and not given.keys() & {"as_chat", "chat_template"}:
         values["chat_template"] = saved.chat_template
     own = {name: value for name, value in given.items() if name != "model_name" or "model_name" not in values}
-    return _settings(values | own), saved
+    return _scaled_as_its_adapter(_settings(values | own)), saved
+
+
+def _scaled_as_its_adapter(settings: Settings) -> Settings:
+    adapter = settings.from_peft_checkpoint
+    if not adapter or (factor := scaling_of_adapter(adapter)) in (None, settings.rope_scaling):
+        return settings
+    finding = f"The adapter in {adapter} was trained with --rope_scaling {factor:g}"
+    if "rope_scaling" in settings.model_fields_set:
+        log.warning(f"{finding}, and now gets {as_typed(settings.rope_scaling)}. Leave the flag out to keep its own.")
+        return settings
+    log.info(f"{finding}, which this run keeps.")
+    return changed(settings, {"rope_scaling": factor})
 
 
 def reference_settings(settings: Settings) -> Settings:
-    """Those that build --reference_model, quantised and laid out as the trained model is."""
+    """Those that build --reference_model, quantised, scaled and laid out as the trained model is."""
     kept = {name: value for name, value in given_values(settings).items() if name.startswith("quantization")}
+    kept |= {"rope_scaling": settings.rope_scaling} if settings.rope_scaling else {}
     return _another(settings, str(settings.reference_model), kept)
 
 
@@ -87,6 +100,8 @@ def weights_identity(settings: Settings, record: BaseRecord) -> str:
     if settings.quantization:
         options = settings.quantization_config
         parts += [settings.quantization, options.quant_type, str(options.use_double_quant)]
+    if settings.rope_scaling:
+        parts.append(f"rope_scaling {settings.rope_scaling}")
     if adapter := settings.from_peft_checkpoint:
         with loading("adapter", adapter):
             names = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -113,6 +128,7 @@ def _with_adapter(origin: StoredRun) -> dict[str, Any]:
     origin.check_base_exists(base)
     stored = origin.settings(Role.MODEL | Role.TOKENIZER)
     kept = {name: stored[name] for name in stored if name.startswith(("quantization", "tokenizer_name", "parse_"))}
+    kept |= {name: stored[name] for name in stored.keys() & {"rope_scaling"}}
     kept |= {"revision": adapter.revision} if adapter.revision else {}
     return kept | {"model_name": base, "use_peft": True, "from_peft_checkpoint": str(origin.path)}
 

@@ -40,9 +40,12 @@ class StoredRun:
 
     def settings(self, roles: Role) -> dict[str, Any]:
         """The run's flags with these roles, by their full names, as far as they are not the defaults."""
+        values = flat_values(self.run.get("settings", {}))
+        if not self.run and (record := self.base):  # an exported adapter
+            values = {"rope_scaling": record.rope_scaling}
         return {
             name: value
-            for name, value in flat_values(self.run.get("settings", {})).items()
+            for name, value in values.items()
             if name in flags_with(roles)
             and (tuple(value) if isinstance(value, list) else value) != FIELDS[name].default
         }

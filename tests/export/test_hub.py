@@ -102,3 +102,10 @@ def test_the_result_is_published_privately_and_a_failure_loses_nothing(on_the_hu
 
     assert call(run_command, ["export", "--checkpoint", "out", "--output_dir", "whole", "--push_to_hub", "tuned"]) == 0
     assert "config.json" in hub.files("me/tuned") and not any("adapter" in name for name in hub.files("me/tuned"))
+
+
+def test_a_published_adapter_keeps_its_rope_scaling(on_the_hub, settings):
+    (_, call), settings = on_the_hub, settings | {"use_peft": True, "max_train_step": 1, "generation_samples": 0}
+    call(train, settings | {"rope_scaling": 2, "push_to_hub": "me/long"})
+    call(train, settings | {"from_peft_checkpoint": "me/long", "output_dir": "further"})
+    assert json.loads(Path("further/base_model.json").read_text())["rope_scaling"] == 2
