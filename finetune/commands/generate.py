@@ -13,7 +13,7 @@ from finetune.config.data_settings import DataSettings
 from finetune.config.dataset_names import exists, expanded, file_kind
 from finetune.config.verb_settings import GenerateSettings
 from finetune.data.formats.history import may_be_history
-from finetune.data.formats.messages import IMAGE_COLUMNS
+from finetune.data.formats.messages import IMAGE_COLUMNS, holds_messages
 from finetune.data.formats.recognition import GEMINI_COLUMN, MESSAGES_COLUMNS, SYSTEM_COLUMNS, TOOLS_COLUMNS
 from finetune.data.formats.squad import with_questions_apart
 from finetune.data.reading.decoding import TextFile
@@ -172,6 +172,12 @@ class _Asker:
             raise InputError(f"there is no column {self._columns[0]}. Its columns are: {', '.join(row.cells)}.")
         ignored = set(map(column_key, self._opened.settings.ignore_columns or ()))
         cells = {name: cell for name, cell in row.cells.items() if name not in ignored}
+        if (
+            self._format.is_chat
+            and not self._format.prompts
+            and holds_messages(cells.get("prompt"), "user|human|system")
+        ):
+            cells.setdefault("messages", cells["prompt"])  # as TRL's data has them
         return self._opened.encoder.prompt(self._format, self._cells(cells), path.parent)
 
     def _cells(self, given: Mapping[str, Any]) -> dict[str, Any]:

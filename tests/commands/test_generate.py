@@ -131,3 +131,25 @@ def test_bad_usage(settings, capsys, arguments, message):
     Path("a.csv").write_text("en,fr\na,b\n")
     assert run_command(["generate", "--checkpoint", "out", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_blank_prompt_is_not_answered_by_a_model_without_a_format(tiny_model, capsys, as_text):
+    command = ["generate", "--checkpoint", tiny_model(), "--max_new_tokens", "2", "--dataset"]
+    Path("a.csv").write_text("id,prompt\n1,a\n2,\n3, \n4,12\n")
+    rows = write_jsonl("a.jsonl", [{"prompt": prompt} for prompt in ("a", None, " ", 12)])
+    command.append("a.csv" if as_text else rows)
+    assert run_command(command) == 2
+    assert f"line {2 + as_text}: Cannot answer this prompt: no prompt." in capsys.readouterr().err
+    assert run_command([*command, "--skip_bad_rows"]) == 0
+    assert [json.loads(line)["prompt"] for line in capsys.readouterr().out.splitlines()] == ["a", None, None, "12"]
+
+
+def test_a_prompt_column_of_messages_is_asked_as_grpo_asked_it(settings, capsys):
+    talk = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "One?"}]
+    rows = write_jsonl("rows.jsonl", [{"prompt": talk, "answer": 1}])
+    grpo = {"objective": "grpo", "reward": "number", "num_generations": 2, "chat_template": "plain"}
+    finetune.main(**settings | SHORT | grpo | {"dataset": rows, "run_validation": False})
+    for file in (rows, write_jsonl("as_text.jsonl", [{"prompt": json.dumps(talk)}])):
+        prompt = json.loads(generate(capsys, "--dataset", file))["prompt"]
+        assert prompt == "System:\nRules\n\nUser:\nOne?\n\nAssistant:\n"

@@ -189,8 +189,11 @@ def _asked(saved: PromptFormat, given: str | Mapping[str, Any] | Sequence[Any]) 
 
 def _pair(saved: PromptFormat, given: str | Mapping[str, Any], cells: Mapping[str, Any], system: str) -> Pair:
     if not saved.prompts:
-        if not isinstance(text := cells.get("prompt", given), str):
+        if not (isinstance(given, str) or "prompt" in cells):
             raise InputError("This model was not trained on columns. Give the prompt as text, or under the key prompt.")
+        text = given if isinstance(given, str) else text_of(cells["prompt"], "prompt")
+        if cells and not (text.strip() or any(map(cells.get, IMAGE_COLUMNS))):
+            raise Unusable("no prompt")
         return Pair(("", "text", ""), {"text": text}, "", text_of(cells.get(system), system))
     columns = set(saved.prompts[-1][1::2])
     if isinstance(given, str) and len(columns) > 1:
