@@ -75,3 +75,12 @@ def test_naming_the_answer_does_not_glue_it_to_the_prompt(load, tokenizer, row, 
 def test_rows_that_are_glued_as_asked_are_counted(load):
     rows = [{"en": prompt, "fr": "Salut"} for prompt in ("Hello", "Hello\n", "Hello =")]
     assert report(load(rows, prompt_column="en", response_column="fr")).noted == {GLUED: ["line 1"]}
+
+
+def test_a_column_that_never_changes_is_not_the_answer(load):
+    rows = [{"ticket": f"{LONG} {n}", "team": "ab"[n % 2], "remarks": "checked"} for n in range(6)]
+    assert "try --prompt_column ticket --response_column team" in advice(load, rows)
+
+
+def test_labels_alone_are_not_a_text_to_learn(load):
+    assert "Say what to learn" in advice(load, [{"ticket": "", "team": "ab"[n % 2]} for n in range(6)])

@@ -27,6 +27,7 @@ _BOOKKEEPING = re.compile(
 )
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 _FEWEST_ROWS_TO_COUNT = 6
+_LONGEST_LABEL = 30
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -46,6 +47,10 @@ class _Column(NamedTuple):
     @property
     def is_categorical(self) -> bool:
         return len(self.values) >= _FEWEST_ROWS_TO_COUNT and len(set(self.values)) <= len(self.values) / 2
+
+    @property
+    def holds_labels(self) -> bool:
+        return self.is_categorical and len(set(self.values)) > 1 and self.length <= _LONGEST_LABEL
 
     @property
     def is_serial(self) -> bool:
@@ -119,7 +124,7 @@ def guessed_flags(columns: list[str], rows: Rows, prompt: str | None, answer: st
         return Guess({"messages_column": min(chats)})
     found = [_Column(name, _values(name, rows)) for name in sorted(columns) if not _BOOKKEEPING.fullmatch(name)]
     found = [each for each in found if each.values and (each.is_named(_ANSWER_WORDS) or not each.is_serial)]
-    if len(found) == 1 and not (prompt or answer):
+    if len(found) == 1 and not (prompt or answer or found[0].holds_labels):
         return Guess({"text_column": found[0].name})
     answer = answer or _by_name([each for each in found if each.name != prompt], _ANSWER_WORDS)
     prompt = prompt or _prompt([each for each in found if each.name != answer])
@@ -149,6 +154,7 @@ def _prompt(columns: list[_Column]) -> str | None:
 
 def _only_answer(columns: list[_Column]) -> str | None:
     fitting = columns if len(columns) == 1 else [column for column in columns if column.is_categorical]
+    fitting = [column for column in fitting if len(set(column.values)) > 1] or fitting  # a constant teaches nothing
     return fitting[0].name if len(fitting) == 1 else None
 
 
