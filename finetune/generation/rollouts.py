@@ -1,6 +1,7 @@
 """Completions of a dataset's prompts, with their rewards."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,14 @@ from finetune.data.tokenizing.encoder import Question
 from finetune.errors import InputError, TrainingError
 from finetune.generation.generator import Generator, Request, prompt_text
 from finetune.generation.sampling import Key, Sampling
+from finetune.grading.checks import final_number, is_misread_number
 from finetune.grading.functions import Answered
 from finetune.grading.rewards import Reward, Rewards, cell_text
 
+log = logging.getLogger(__name__)
+
 _ROWS_TRIED = 3
+_ROWS_SEARCHED = 10_000
 _NO_ANSWER = "I do not know."
 
 
@@ -99,6 +104,8 @@ def try_rewards(
     rewards: Rewards, samples: Samples, tokenizer: PreTrainedTokenizerBase, total_steps: int
 ) -> list[dict[str, Any]]:
     """What the first rows' own answers earn, and a text that is no answer. It needs no model."""
+    if any(function.name == "number" for function in rewards.functions):
+        _warn_of_misread_numbers(samples)
     answered, kinds = [], []
     for row in range(min(len(samples), _ROWS_TRIED)):
         columns = samples.row_columns(row)
@@ -120,6 +127,17 @@ def try_rewards(
         }
         for each, is_answer, reward in zip(answered, kinds, found, strict=True)
     ]
+
+
+def _warn_of_misread_numbers(samples: Samples) -> None:
+    """The trial cannot show these: an answer equals itself, however it is read."""
+    for row in range(min(len(samples), _ROWS_SEARCHED)):
+        if is_misread_number(answer := reference_of(samples.row_columns(row))):
+            log.warning(
+                f"{samples.where(row)}: the reward number reads the answer {answer!r} as {final_number(answer):g}. "
+                "Write all the answers as in -1234.5."
+            )
+            return
 
 
 def reference_of(columns: dict[str, Any]) -> str:

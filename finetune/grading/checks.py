@@ -13,6 +13,7 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)])[-\u2212]\$?)?(?P<value>(?:{_DIGITS})(?:[eE][-+]?\d+)?)(?:/(?P<divisor>\d+))?"
 )
+_ANY_SPELLING = re.compile(r"[-\u2212(]?\d+([.,'\u2019\s]\d+)*[-)]?")
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{(\d+)\}")
 # What makes a number a part of a formula.
 _BEFORE, _AFTER = re.compile(r"(\\sqrt|\^|\})\{-?\Z|(\\sqrt|\^)\Z"), re.compile(r"\\(pi|sqrt)|\}\{")
@@ -27,6 +28,11 @@ def final_number(text: str) -> float | None:
     if _BEFORE.search(text, max(last.start() - 8, 0), last.start()) or _AFTER.match(text, last.end()):
         return None
     return float(last["value"].replace(",", "")) / divisor * (-1 if last["sign"] else 1)
+
+
+def is_misread_number(text: str) -> bool:
+    """Whether it is a number of which `final_number` would read only a part, such as `1234,5`, `12 000` or `(12)`."""
+    return bool(_ANY_SPELLING.fullmatch(text)) and not _NUMBER.fullmatch(text)
 
 
 def has_number_of(text: str, reference: str) -> bool | None:

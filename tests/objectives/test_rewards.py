@@ -302,3 +302,18 @@ def test_a_run_with_a_function_from_python_says_how_to_evaluate_it(grpo, capsys)
     finetune.main(**grpo | {"reward": varied, "max_train_step": 1})
     assert run_command(["evaluate", "--checkpoint", "out"]) == 2
     assert "<varied> was given in Python" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("answer", "read_as"),
+    [
+        *[("1234,5", "5"), ("1.234,5", "5"), ("12\xa0000", "0"), ("1'200", "200"), ("(12)", "12"), ("12-", "12")],
+        *[(plain, None) for plain in ("1,234.5", "\u221212", "12.", "3/4", "pages 3,4", 1e-7)],
+    ],
+)
+def test_an_answer_in_another_spelling_gets_a_warning(tiny_model, capsys, answer, read_as):
+    rows = [{"prompt": f"How many in box {n}?", "answer": each} for n, each in enumerate([1, 2, 3, answer])]
+    given = {"model_name": tiny_model(), "objective": "grpo", "reward": "number", "run_validation": False}
+    assert run_command(["plan", *flags(given), "--dataset", write_jsonl("rows.jsonl", rows)]) == 0
+    found = re.findall(r"line (\d): the reward number reads the answer .* as (\d+)\.", capsys.readouterr().err)
+    assert found == ([("4", read_as)] if read_as else [])
