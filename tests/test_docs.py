@@ -33,7 +33,7 @@ def families_page():
     features = {
         "Fast path": lambda row: not row.sees_images,
         "Tensor parallelism": lambda row: row.splits_matrices,
-        "Pipeline parallelism": lambda row: row.splits_layers,
+        "Pipeline and context parallelism, tiles": lambda row: row.splits_layers,
         "GGUF": lambda row: row.gguf,
         "`--offload_embeddings`": lambda row: row.has_plain_ends,
         "Trains on images": lambda row: row.sees_images,

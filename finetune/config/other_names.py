@@ -30,6 +30,8 @@ RENAMED = {
     "learning_rate": "lr",
     "gradient_checkpointing": "activation_checkpointing",
     "activation_offloading": "offload_activations",
+    **dict.fromkeys(("context_parallel_size", "sequence_parallel_degree"), "context_parallel"),
+    "tiled_mlp": "sequence_tiling",
     "torch_compile": "compile",
     "dataset_text_field": "text_column",
     "dataset_train_split": "train_split",

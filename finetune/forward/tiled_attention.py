@@ -227,6 +227,7 @@ class _TiledAttention(torch.autograd.Function):
         output = value.new_empty(query.shape[1], len(query), value.shape[-1])
         query, outputs = _by_key_head(query.transpose(0, 1), len(key)), _by_key_head(output, len(key))
         kept: list[Tensor | None] = []
+        tiles = tiles[::-1]  # so that a tile's scores fit into the room that the last one's leave in the heap
         for tile in tiles:
             rows, read = query[:, tile.queries], _keys_read(tile, key.dtype)
             queries = torch.mul(rows, scale, out=rows.new_empty(rows.shape)).flatten(1, 2)

@@ -1,0 +1,79 @@
+"""What the planner makes of rows that are longer than any micro-batch."""
+
+import pytest
+
+import finetune
+from finetune.cli import run_command
+from finetune.memory import fitting
+from tests.support.runs import LORA, flags
+from tests.support.tiny import write_jsonl
+
+ADAPTER = {"use_peft": True, "r": 16, "target_modules": "all-linear", "run_validation": False}
+QLORA = ADAPTER | {"quantization": "4bit"}
+INPUTS_OF_A_TOKEN = 33 * 4096 * 2  # of 32 layers and the last norm
+
+
+@pytest.fixture
+def with_row(large):
+    def of(tokens, **changes):
+        rows = write_jsonl("row.jsonl", [{"input_ids": [9] * (tokens + 1)}])
+        return large | {"dataset": rows, "context_length": tokens + 1, "batching_strategy": "padding"} | changes
+
+    return of
+
+
+def test_8b_qlora_takes_350_000_tokens_on_one_card(with_row, plan):
+    found = plan(with_row(350_000, **QLORA))
+    assert found["memory"]["fits"] and found["execution"]["sequence_tiling"]
+    assert found["execution"]["offload_activations"] and found["execution"]["micro_batch_tokens"] == 8192
+    assert found["memory"]["host_bytes"] == 350_000 * INPUTS_OF_A_TOKEN
+
+
+def test_8b_lora_takes_a_million_tokens_on_eight(with_row, plan):
+    found = plan(with_row(1_000_000, **ADAPTER, context_parallel=8, enable_fsdp=True))
+    assert found["memory"]["fits"] and found["memory"]["world_size"] == 8
+
+
+def test_host_memory_is_used_only_if_tiles_are_not_enough(with_row, plan):
+    tiled, whole = (plan(with_row(tokens, **QLORA))["execution"] for tokens in (150_000, 30_000))
+    assert tiled["sequence_tiling"] and not (tiled["offload_activations"] or whole["sequence_tiling"])
+
+
+def test_the_longest_row_fits_and_a_longer_one_gets_a_layout(with_row, plan, capsys):
+    small = QLORA | {"device_memory": "16GB"}
+    here, split, *_ = plan(with_row(100, **small))["longest_rows"]
+    assert (here["flags"], here["world_size"]) == ("", 1) and split["tokens"] > here["tokens"]
+    assert plan(with_row(here["tokens"], **small))["memory"]["fits"]
+    beyond = with_row(here["tokens"] + 100, **small)
+    memory = plan(beyond)["memory"]
+    assert not memory["fits"] and memory["would_fit"][-1]["flags"] == split["flags"]
+    assert plan(with_row(split["tokens"], **small), *split["flags"].split())["memory"]["fits"]
+    assert run_command(["plan", *flags(beyond)]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert f"the longest row that fits has {here['tokens']:,} tokens" in said
+    assert "With --context_parallel {0} --enable_fsdp on {0} processes".format(split["world_size"]) in said
+
+
+def test_the_hosts_memory_limits_a_row_too(with_row, plan, monkeypatch):
+    of = fitting.Planner.of
+    monkeypatch.setattr(fitting.Planner, "of", lambda *given: of(*given[:-1], 64e9))
+    found = plan(with_row(350_000, **QLORA))
+    assert not found["memory"]["fits"]
+    assert found["longest_rows"][0]["tokens"] == int(0.9 * 64e9 / INPUTS_OF_A_TOKEN)
+
+
+def test_a_family_that_cannot_be_split_is_offered_neither_tiles_nor_ranks(settings, tiny_model, plan):
+    rows = write_jsonl("row.jsonl", [{"input_ids": [9] * 4000}])
+    settings |= {"model_name": tiny_model("lfm2"), "dataset": rows, "context_length": 4000, "device_memory": "1MB"}
+    found = plan(settings | {"run_validation": False})
+    assert not found["execution"]["sequence_tiling"] and len(found["longest_rows"]) == 1
+
+
+def test_train_takes_tiles_by_itself_when_a_row_needs_them(settings, plan):
+    rows = write_jsonl("row.jsonl", [{"input_ids": [9] * 3000}])
+    settings |= LORA | {"dataset": rows, "context_length": 3000, "run_validation": False, "num_epochs": 1}
+    whole = plan(settings | {"activation_checkpointing": True})["peak_memory_bytes"]
+    run, seen = finetune.prepare(**settings | {"device_memory": f"{(whole - 1e4) / 0.9e6}MB"}), set()
+    run.model.get_decoder().layers[0].mlp.register_forward_pre_hook(lambda _, given: seen.add(given[0].shape[1]))
+    run.train()
+    assert seen == {1000, 999}
