@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import math
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,14 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from peft import PeftConfig
 
-from finetune.build import BuiltModel, build_model, loads_whole
-from finetune.commands.kept import Kept, values_of
-from finetune.commands.plan import Plan, make_plan, size_up, untrained_tokens, warn_of_risks, with_trained_tokens
-from finetune.config.answer_settings import SamplingSettings
-from finetune.config.flags import FIELDS
+from finetune.build import BuiltModel
+from finetune.commands.kept import Kept
+from finetune.commands.plan import make_plan, untrained_tokens, with_trained_tokens
+from finetune.commands.planned import Plan
+from finetune.commands.risks import warn_of_risks
+from finetune.commands.sizing import size_up
+from finetune.commands.trainable import before_training, trainable
 from finetune.config.load import changed, check_paths
 from finetune.config.schema import Settings
-from finetune.config.training_settings import CheckpointSettings, OptimisationSettings, OutputSettings
 from finetune.data.cache import cache_root
 from finetune.data.loader import BatchLoader, MediaLoader
 from finetune.data.overview import describe_part, describe_sources
@@ -36,20 +36,14 @@ from finetune.evaluation.rewards import reward_as_loss
 from finetune.export.hub import check_token
 from finetune.forward.base import Forward
 from finetune.forward.execution import Execution
-from finetune.forward.flat import FlatForward
-from finetune.forward.recomputation import checkpoint_activations
-from finetune.forward.self_check import choose_forward
 from finetune.generation.generator import Generator, Room
 from finetune.generation.rollouts import Rollouts
-from finetune.model.architectures import transformer_of
-from finetune.model.loading import load_model
 from finetune.model.precision import Precision
 from finetune.objectives.base import Objective, Score, load_objective
 from finetune.objectives.distill import Distillation
 from finetune.objectives.grpo import Grpo
 from finetune.objectives.preference import Preference
 from finetune.objectives.scoring import SequenceScorer
-from finetune.parallel.context import context_group
 from finetune.parallel.layout import Layout
 from finetune.parallel.world import World, join_world
 from finetune.runs.base_model import BaseRecord, check_starting_adapter
@@ -72,15 +66,6 @@ from finetune.weights.quantised import Quantised
 log = logging.getLogger(__name__)
 
 
-_OF_THE_UPDATE = {
-    *OutputSettings.model_fields,
-    *CheckpointSettings.model_fields,
-    *("lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optimizer", "lr_scheduler", "gamma"),
-    *("warmup_steps", "warmup_ratio", "gradient_clipping", "gradient_clipping_threshold"),
-    *("num_epochs", "max_train_step", "batch_size_training", "gradient_accumulation_steps", "global_batch_size"),
-    *("eval_steps", "early_stopping_patience", "final_model"),
-}
-_NOT_OF_THE_MODEL = {*_OF_THE_UPDATE, *OptimisationSettings.model_fields, *SamplingSettings.model_fields} - {"seed"}
 _LIBRARIES = ("finetune-llama", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets", "numpy")
 
 
@@ -90,13 +75,6 @@ class Handed(NamedTuple):
     model: Any = None
     tokenizer: Any = None
     callbacks: Sequence[Callback] = ()
-
-
-class _Loaded(NamedTuple):
-    built: BuiltModel
-    forward: Forward
-    sizes: dict[str, Any] | None  # if they are not those that were planned
-    start: StartingWeights | None
 
 
 def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None, kept: Kept | None = None) -> Run:
@@ -130,8 +108,7 @@ def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None
     if settings.compares_reference and plan.other_model:  # it is gone before the trained model loads
         score_reference(partial(_other_reference, plan, execution))
         gc.collect()
-    key = values_of(settings, FIELDS.keys() - _NOT_OF_THE_MODEL), execution
-    loaded = kept.get("model", key, partial(_load, plan, execution, handed.model, kept))
+    loaded = trainable(plan, execution, handed.model, kept)
     built, forward, sizes = loaded.built, loaded.forward, loaded.sizes or sizes
     plan.splits.prompt_format.apply(encoder.tokenizer, built.model.generation_config)
     if loaded.start:
@@ -164,8 +141,7 @@ def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None
     evaluator_of = partial(_evaluator, plan, step, generator)
     evaluator = None if held_out is None else evaluator_of(held_out)
     if evaluator and kept.holds_models and not checkpoint:
-        key = values_of(settings, FIELDS.keys() - _OF_THE_UPDATE), execution
-        history = kept.get("untrained", key, partial(_before_training, evaluator)).copy()
+        history = before_training(evaluator, settings, execution, kept)
     writer = CheckpointWriter(folder.path, state, description, settings.keep_checkpoints, world)
     if any(world.gather(bool(handed.callbacks))):  # the ranks without one have to take part in asking them
         handed = handed._replace(callbacks=handed.callbacks or [lambda _: None])
@@ -188,37 +164,12 @@ def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None
     )
 
 
-def _load(plan: Plan, execution: Execution, handed: Any, kept: Kept) -> _Loaded:
-    settings, encoder, precision, world = plan.settings, plan.encoder, plan.precision, plan.world
-    weights = None if handed is None else handed.state_dict()
-    if kept.holds_models and settings.use_peft and loads_whole(settings, plan.config):  # for adapters of any shape
-        key = values_of(settings, ["model_name", "revision"]), precision
-        device = torch.device("cpu") if execution.offloads_embeddings else world.device
-        weights = kept.get(
-            "weights",
-            (key, device),
-            lambda: load_model(settings, plan.config, precision.weights).to(device).state_dict(),
-        )
-    torch.manual_seed(settings.seed)
-    built = build_model(settings, plan.config, plan.adapter, encoder.tokenizer, precision, world, execution, weights)
-    model, samples, length = built.model, plan.splits.train, settings.context_length
-    forward = choose_forward(
-        model, built.layout.module, precision, samples, length, execution, world, encoder.vision, context_group(world)
-    )
-    start = StartingWeights(model, "cpu") if kept.holds_models else None
-    return _Loaded(built, forward, _fit_to_fallback(plan, forward, execution), start)
-
-
 def _evaluator(plan: Plan, step: TrainingStep, generator: Generator, loader: BatchLoader) -> Evaluator:
     steps, objective = evaluated_steps(loader, plan.settings), step.objective
     loss: HeldOutLoss = ObjectiveLoss(objective, step.forward, step.layout.runner, loader, steps, plan.world).loss
     if isinstance(objective, Grpo):
         loss = partial(reward_as_loss, objective.rollouts, loader, steps)
     return Evaluator(loss, HeldOutAnswers(plan.held_out_rows(loader.dataset), loader.media, generator))
-
-
-def _before_training(evaluator: Evaluator) -> History:
-    return History([evaluator.record(0, lambda: None)], answers_before=evaluator.answers())
 
 
 def _loader_of(dataset: Any, plan: Plan) -> BatchLoader:
@@ -324,28 +275,6 @@ def _scored_samples(plan: Plan) -> Samples | None:
     rows = settings.max_eval_step * plan.evaluation.batching.rows_per_step
     scored = filling_rows(samples, rows, settings.row_style, settings.context_length, settings.seed)
     return scored if len(scored) < len(samples) else None
-
-
-def _fit_to_fallback(plan: Plan, forward: Forward, planned: Execution) -> dict[str, Any] | None:
-    """The memory was filled for the whole fast path. Without a part of it, the same micro-batches may not fit."""
-    if isinstance(forward, FlatForward) and forward.execution.disabled != planned.disabled:
-        changes: dict[str, Any] = {"disable_optimizations": tuple(forward.execution.disabled)}
-        changes["share_prefixes"] = plan.settings.share_prefixes if forward.least_saving < math.inf else "false"
-    elif forward.name == "stock" and plan.settings.fast_path:
-        changes = {"fast_path": False}
-    else:
-        return None
-    plan = replace(plan, settings=plan.settings.model_copy(update=changes))
-    execution, sizes = plan.world.on_main(lambda: size_up(plan, planned))
-    forward.token_budget = execution.token_budget
-    if isinstance(forward, FlatForward):
-        lean = {name: getattr(execution, name) for name in ("tiles_layers", "offloads_activations")}
-        forward.execution = replace(forward.execution, **lean)
-    if execution.checkpointed_part or planned.checkpointed_part:
-        checkpoint_activations(transformer_of(forward.model), execution)
-    if execution != replace(planned, disabled=execution.disabled, fast_path=execution.fast_path):
-        log_sizes(sizes)
-    return sizes
 
 
 def _described(plan: Plan, base: BaseRecord, scored: Samples | None) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Role(Flag):
     SCORING = auto()  # how rows become samples, and how the model scores and answers them
     FIXED = auto()  # with another value, step k would be other samples or the saved tensors would mean something else
     UPDATE = auto()  # how the steps were computed, which a resumed run may change
+    AFTER_START = auto()  # the loaded model and its evaluation before the first step do not depend on it
     PATH = auto()  # relative to the folder in which the run began
 
 
@@ -76,6 +77,14 @@ _FLAGS = {
         *_DTYPES,
         "lora_config.lora_dropout",
     },
+    Role.AFTER_START: {
+        *OutputSettings.model_fields,
+        *CheckpointSettings.model_fields,
+        *("lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optimizer", "lr_scheduler", "gamma"),
+        *("warmup_steps", "warmup_ratio", "gradient_clipping", "gradient_clipping_threshold"),
+        *("num_epochs", "max_train_step", "batch_size_training", "gradient_accumulation_steps", "global_batch_size"),
+        *("eval_steps", "early_stopping_patience", "final_model"),
+    },
     Role.PATH: {
         *("model_name", "tokenizer_name", "from_peft_checkpoint", "fsdp_config.dcp_path", "dataset", "eval_dataset"),
         *_OTHER_MODELS,
@@ -103,7 +112,7 @@ _SCORING = {
     *_CACHE,
     *_CODE,
     *("chat_template", "chat_template_kwargs", "max_eval_step", "val_batch_size", "output_dir"),
-    *("fast_path", "micro_batch_tokens", "share_prefixes", "disable_optimizations"),
+    *("fast_path", "micro_batch_tokens", "sequence_tiling", "share_prefixes", "disable_optimizations"),
 }
 _ASKING_ROWS = {"dataset", "dataset_config", "encoding", "column_names", "skip_bad_rows", "ignore_columns"}
 _ASKING = {*FormatSettings.model_fields} - {"long_rows", "ignore_columns", "rejected_column", "label_column"}

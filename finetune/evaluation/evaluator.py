@@ -75,12 +75,13 @@ class Evaluator:
     def answers(self) -> list[str]:
         return self.answering.answers()
 
-    def record(self, step: int, between_chunks: Callable[[], None]) -> EvalRecord:
+    def record(self, step: int, between_chunks: Callable[[], None], known: list[str] | None = None) -> EvalRecord:
+        """`known` has the model's answers, if it has given them already."""
         rows = self.answering.rows
         loss, figures = self.loss(between_chunks)
         if rows.metrics.best_key is None:
             return EvalRecord(step, loss, figures)
-        answers, key = self.answers(), rows.metrics.best_key
+        answers, key = known or self.answers(), rows.metrics.best_key
         # Once, since a user's function may not give all ranks the same, and they have to decide alike.
         score = self.answering.generator.world.on_main(lambda: rows.scores(answers).summary().get(key))
         return EvalRecord(step, loss, figures, score)

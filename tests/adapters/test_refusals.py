@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import finetune
-from finetune.commands import train
+from finetune.commands import train, trainable
 from finetune.config.load import load_settings, notices
 from finetune.errors import InputError
 from finetune.parallel.world import PlannedWorld
@@ -46,7 +46,7 @@ def test_it_is_refused_before_weights_load(settings, tiny_model, monkeypatch, fl
     flags = dict(flags)
     peers = flags.get("tensor_parallel", 1)
     monkeypatch.setattr(train, "join_world", lambda *_, **__: PlannedWorld(0, peers, torch.device("cpu"), None, peers))
-    monkeypatch.setattr(train, "build_model", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(trainable, "build_model", lambda *_: pytest.fail("the weights were loaded"))
     settings["model_name"] = tiny_model(flags.pop("family", "llama3"))
     with pytest.raises(InputError, match=message):
         finetune.prepare(**settings | flags)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from finetune.commands import train
+from finetune.commands import trainable
 from finetune.commands.check.cases import chosen_cases
 from finetune.commands.check.comparisons import compare, describe_machine
 from finetune.config.verb_settings import CheckSettings
@@ -48,7 +48,7 @@ def unguarded(monkeypatch):
     def fast(model, module, precision, samples, settings, execution, world, vision):
         return flat.FlatForward(model, module, precision, execution)
 
-    monkeypatch.setattr(train, "choose_forward", fast)
+    monkeypatch.setattr(trainable, "choose_forward", fast)
 
 
 def wrapped(owner, name, wrapper):

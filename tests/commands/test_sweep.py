@@ -10,7 +10,7 @@ import pytest
 
 import finetune
 from finetune.cli import run_command
-from finetune.commands import plan, train
+from finetune.commands import plan, trainable
 from finetune.tracking.folder import RunFolder
 from tests.objectives.test_commands import printed
 from tests.support.ranks import Job, run_cli
@@ -42,7 +42,7 @@ def count_calls(monkeypatch, module, name):
 def test_it_loads_once_stops_the_worse_and_ends_with_the_winners_own_bits(swept, monkeypatch, capsys):
     counts = [
         count_calls(monkeypatch, *each)
-        for each in ((plan, "load_splits"), (train, "load_model"), (train, "build_model"))
+        for each in ((plan, "load_splits"), (trainable, "load_model"), (trainable, "build_model"))
     ]
     shown, state = printed(capsys, *command(swept, lr=RATES)), state_of()
     assert list(map(len, counts)) == [1, 1, 1] and "(best)" in shown and shown.count("(stopped early)") == 3
@@ -61,7 +61,7 @@ def test_it_loads_once_stops_the_worse_and_ends_with_the_winners_own_bits(swept,
 
 
 def test_adapters_of_other_ranks_share_the_base_and_a_failure_ends_only_its_trial(swept, monkeypatch, capsys):
-    loads = count_calls(monkeypatch, train, "load_model")
+    loads = count_calls(monkeypatch, trainable, "load_model")
     swept |= {"num_epochs": 1, "lora_config": {"lora_dropout": 0.1}}
     printed(capsys, *command(swept, lr=[1e30, 1e-2], lora_r=[2, 4]), "--prune", "false")
     trials = state_of()["trials"]

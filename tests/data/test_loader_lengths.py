@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 import finetune
-from finetune.commands import plan, train
+from finetune.commands import plan, train, trainable
 from finetune.parallel.world import World
 
 # BOS, "Summarize this dialog:", "---", "Summary:", four words of summary and EOS.
@@ -40,8 +40,8 @@ def prepare(monkeypatch):
     monkeypatch.setattr(plan, "load_config", lambda _: LlamaConfig())
     monkeypatch.setattr(plan, "hub_commit", lambda _: None)
     monkeypatch.setattr(train, "BaseRecord", MagicMock())
-    for name in ("build_model", "choose_forward", "build_step"):
-        monkeypatch.setattr(train, name, MagicMock())
+    for module, name in ((trainable, "build_model"), (trainable, "choose_forward"), (train, "build_step")):
+        monkeypatch.setattr(module, name, MagicMock())
 
     def prepare(tokens, rank=0, ranks=1, **settings):
         row = {

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 import finetune
 from finetune.api import evaluate
-from finetune.commands import train
+from finetune.commands import trainable
 from finetune.config.verb_settings import EvaluateSettings
 from finetune.errors import InputError
 from finetune.objectives.scoring import SequenceScorer
@@ -73,8 +73,8 @@ def test_another_reference_is_gone_before_the_trained_model_loads(dpo, tiny_mode
         )
 
     gc.collect()
-    before, found, build = references(), [], train.build_model
-    monkeypatch.setattr(train, "build_model", lambda *given: found.append(references()) or build(*given))
+    before, found, build = references(), [], trainable.build_model
+    monkeypatch.setattr(trainable, "build_model", lambda *given: found.append(references()) or build(*given))
     assert_two_steps_match(dpo | {"reference_model": tiny_model("mistral")})
     assert found == [before]
 
