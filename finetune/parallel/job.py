@@ -12,29 +12,40 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from finetune.parallel.addresses import keep_gloo_off_loopback, own_address
+
 _POLL_SECONDS = 0.25
 _SECONDS_TO_LEAVE = 3
 
 
 @functools.cache
 def job_store() -> dist.Store:
-    """The store, under a prefix that this attempt alone uses.
+    """The store, under a prefix that this attempt alone uses. Returns when all ranks have joined."""
+    shared, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"finetune/{_attempt(shared, rank, size)}", shared)
+    address = own_address(store, rank, size)
+    store.set(f"address/{rank}", address)
+    if os.environ.get("LOCAL_WORLD_SIZE") != str(size):
+        keep_gloo_off_loopback(address)
+    return store
 
-    torchrun keeps its store across restarts, and the addresses that a dead attempt left in it would be dialled. Its
-    restart count is no prefix, since nodes can disagree on it. So each rank asks rank 0, under a key of its own.
+
+def _attempt(store: dist.Store, rank: int, size: int) -> str:
+    """torchrun keeps its store across restarts, and the addresses that a dead attempt left in it would be dialled.
+
+    Its restart count is no prefix, since nodes can disagree on it. So each rank asks rank 0, under a key of its own.
     """
-    store, rank, size = next(dist.rendezvous("env://"))
     token = uuid.uuid4().hex
     if rank:
         store.set(f"finetune/asks/{rank}", token)
         attempt = store.get(f"finetune/answers/{token}").decode()
         store.add(f"finetune/{attempt}/joined", 1)
-        return dist.PrefixStore(f"finetune/{attempt}", store)
+        return attempt
     while store.add(f"finetune/{token}/joined", 0) < size - 1:
         for other in range(1, size):
             store.set(f"finetune/answers/{store.get(f'finetune/asks/{other}').decode()}", token)
         time.sleep(0.02)
-    return dist.PrefixStore(f"finetune/{token}", store)
+    return token
 
 
 @contextmanager
