@@ -51,7 +51,7 @@ def entry_point() -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         sys.exit(run_command(sys.argv[1:]))
 
-    from finetune.parallel.job import ending_together
+    from finetune.parallel.ending import ending_together
 
     with ending_together() as report_once:
         code = run_command(sys.argv[1:], report_once)

@@ -1,21 +1,16 @@
-"""The launcher's key-value store: where the processes of a job meet, and where a failing one tells the others."""
+"""The launcher's key-value store, where the processes of a job meet."""
 
 import functools
 import os
-import sys
-import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
 
 import torch.distributed as dist
 
+from finetune.errors import TrainingError
 from finetune.parallel.addresses import keep_gloo_off_loopback, own_address
 
-_POLL_SECONDS = 0.25
-_SECONDS_TO_LEAVE = 3
+SECONDS_TO_JOIN = 25 * 60  # under the store's own 30 minutes, whose error names no rank
 
 
 @functools.cache
@@ -39,63 +34,17 @@ def _attempt(store: dist.Store, rank: int, size: int) -> str:
     if rank:
         store.set(f"finetune/asks/{rank}", token)
         attempt = store.get(f"finetune/answers/{token}").decode()
-        store.add(f"finetune/{attempt}/joined", 1)
+        store.set(f"finetune/{attempt}/joined/{rank}", "")
         return attempt
-    while store.add(f"finetune/{token}/joined", 0) < size - 1:
-        for other in range(1, size):
-            store.set(f"finetune/answers/{store.get(f'finetune/asks/{other}').decode()}", token)
+    missing, deadline = list(range(1, size)), time.monotonic() + SECONDS_TO_JOIN
+    while missing := [other for other in missing if not store.check([f"finetune/{token}/joined/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TrainingError(
+                f"These ranks have not joined the job in {SECONDS_TO_JOIN} seconds: {', '.join(map(str, missing))}. "
+                "Check that every host has started the command."
+            )
+        for ask in (f"finetune/asks/{other}" for other in missing):
+            if store.check([ask]):
+                store.set(f"finetune/answers/{store.get(ask).decode()}", token)
         time.sleep(0.02)
     return token
-
-
-@contextmanager
-def ending_together() -> Iterator[Callable[[Callable[[], int]], int]]:
-    """End this process as soon as another has reported a failure, even from inside a collective.
-
-    Yields `report_once(report)`, which calls `report` on the first rank to fail and returns its exit code on all.
-    """
-    store, finished = job_store(), threading.Event()
-    # A connection of its own, which no blocking call holds up.
-    watched = store.clone()  # type: ignore[attr-defined]
-
-    def watch() -> None:
-        try:
-            while not finished.wait(_POLL_SECONDS):
-                if watched.check(["exit_code"]) and not finished.is_set():
-                    code = int(watched.get("exit_code"))
-                    _leave(watched)
-                    os._exit(code)
-        except dist.DistError:
-            print("error: The launcher or the first rank is gone, so this rank ends too.", file=sys.stderr, flush=True)
-            os._exit(1)
-
-    def report_once(report: Callable[[], int]) -> int:
-        finished.set()
-        with suppress(dist.DistError):
-            if store.add("failures", 1) > 1:
-                store.wait(["exit_code"], timedelta(seconds=10))
-                return int(store.get("exit_code"))
-        code = report()
-        with suppress(dist.DistError):
-            store.set("exit_code", str(code))
-        return code
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield report_once
-    finally:
-        finished.set()
-        watcher.join()
-        _leave(store)
-
-
-def _leave(store: dist.Store) -> None:
-    """The first rank may be the store's host, so it goes last."""
-    deadline = time.monotonic() + _SECONDS_TO_LEAVE
-    with suppress(dist.DistError):
-        store.add("left", 1)
-        while os.environ["RANK"] == "0" and time.monotonic() < deadline:
-            if store.add("left", 0) >= int(os.environ["WORLD_SIZE"]):
-                return
-            time.sleep(0.02)
