@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from finetune.config.dataset_names import expanded
 from finetune.errors import InputError, first_line
 from finetune.model.precision import SavedLossScale
 from finetune.parallel.world import World
+from finetune.tracking.folder import seen_in_time
 from finetune.tracking.records import History, as_line, from_line
 from finetune.tracking.run_files import checkpoints_in, is_checkpoint
 
@@ -122,7 +124,7 @@ def find_checkpoint(request: str | None, output_dir: Path, world: World) -> Chec
     if request is None:
         return None
     place = output_dir if request == "auto" else expanded(request)
-    if request != "auto" and is_checkpoint(place):
+    if request != "auto" and world.on_main(lambda: is_checkpoint(place)):
         try:
             return verified(place, world)
         except DamagedCheckpoint as damage:
@@ -142,5 +144,14 @@ def find_checkpoint(request: str | None, output_dir: Path, world: World) -> Chec
 
 def verified(path: Path, world: World) -> Checkpoint:
     manifest = world.on_main(lambda: Manifest.read(path))
-    world.on_each(lambda: manifest.verify(path, world.rank, world.size))
+
+    def verify_own_share() -> None:
+        if not seen_in_time((path / MANIFEST).exists):  # or its files would pass for damaged
+            raise InputError(
+                f"Rank {world.rank} on the host {socket.gethostname()} does not see {path}. "
+                "Put the checkpoint on shared storage, or copy it to the same path on every host."
+            )
+        manifest.verify(path, world.rank, world.size)
+
+    world.on_each(verify_own_share)
     return Checkpoint(path, manifest)

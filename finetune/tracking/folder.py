@@ -6,7 +6,7 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -132,11 +132,8 @@ class RunFolder:
 
     def check_shared(self, attempt: str) -> None:
         """Every rank writes its shards here, and the first has to find them."""
-        deadline = time.monotonic() + _SECONDS_FOR_SHARED_STORAGE
-        while self._attempt() != attempt:
-            if time.monotonic() > deadline:
-                raise InputError(f"Not all nodes see the same {self.path}. Put --output_dir on shared storage.")
-            time.sleep(0.5)
+        if not seen_in_time(lambda: self._attempt() == attempt):
+            raise InputError(f"Not all nodes see the same {self.path}. Put --output_dir on shared storage.")
 
     def record(self, record: Record) -> None:
         with self._writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
@@ -219,6 +216,16 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. Checkpoints are intact. If the disk is full, "
                 "free some space, and run again with --resume_from_checkpoint auto."
             ) from error
+
+
+def seen_in_time(is_there: Callable[[], bool]) -> bool:
+    """A network file system may take a while to show what another host has written."""
+    deadline = time.monotonic() + _SECONDS_FOR_SHARED_STORAGE
+    while not is_there():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+    return True
 
 
 def _input_paths(settings: Settings) -> Iterator[tuple[str, Path]]:
