@@ -52,6 +52,7 @@ from finetune.runs.handed import as_files
 from finetune.runs.other_models import weights_identity
 from finetune.runs.resuming import check_same_run, continued, resume
 from finetune.runs.saving import CheckpointWriter, TrainingState
+from finetune.runs.sharing import check_shared
 from finetune.tracking.folder import RunFolder
 from finetune.tracking.records import History
 from finetune.tracking.views import log_plan, log_sizes, log_source
@@ -82,6 +83,7 @@ def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None
     handed, kept = handed or Handed(), kept or Kept()
     world = join_world(settings.device, settings.enable_fsdp, settings)
     folder.path = world.on_main(lambda: folder.path)
+    check_shared(folder.path, world)
     if settings.push_to_hub:
         world.on_main(partial(check_token, settings))
     if handed.model is not None or handed.tokenizer is not None:
