@@ -1,6 +1,6 @@
 #!/bin/bash
 # sbatch recipes/multi_node.slurm DATASET OUTPUT_DIR
-# Both paths, and the Hub's cache, must be on storage that all nodes share. Not run on a cluster.
+# All nodes must find the same DATASET, and share OUTPUT_DIR. See docs/hosts.md. Not run on a cluster.
 #SBATCH --job-name=finetune
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
@@ -14,6 +14,9 @@ set -euo pipefail
 # How long torchrun lets its workers save after that signal. torch 2.11 ignores this and allows 30 seconds. If a save
 # takes longer there, the job goes on from the config's last periodic checkpoint: lower --save_steps to lose less.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
+
+# Otherwise a torchrun that is started in place of a lost one never learns the address of rank 0, and the restart fails.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
