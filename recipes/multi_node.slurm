@@ -20,6 +20,7 @@ export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
+# With its default read_timeout, a torchrun that is cut off for a minute ends the whole job.
 srun torchrun --nnodes "$SLURM_NNODES" --nproc_per_node 8 --max-restarts 3 \
-    --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "$first_node:29500" \
+    --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "$first_node:29500" --rdzv_conf read_timeout=900 \
     -m finetune --config llama3.1-70b-full --dataset "$1" --output_dir "$2" --resume_from_checkpoint auto

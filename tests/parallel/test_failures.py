@@ -1,7 +1,9 @@
 """No launcher watches these jobs, so the ranks have to end each other."""
 
+import ctypes
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -9,8 +11,10 @@ import pytest
 import torch.distributed as dist
 
 import finetune
+from finetune import cli
 from finetune.commands import plan
 from finetune.errors import InputError
+from finetune.parallel import heartbeat
 from finetune.parallel.job import job_store
 from finetune.training.optimizers import Update
 from tests.support.ranks import Job, run_cli
@@ -68,6 +72,110 @@ def test_a_signal_to_one_rank_stops_all_after_a_save(settings, number):
     assert job.stderr.count("torchrun --nproc_per_node 2 -m finetune") == 1 and "Traceback" not in job.stderr
 
 
+SILENCE = 6
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(2 * SILENCE)
+
+
+def sleep_behind_a_firewall():
+    time.sleep(2 * SILENCE)
+
+
+def freeze():
+    signal.raise_signal(signal.SIGSTOP)
+
+
+def die():
+    signal.raise_signal(signal.SIGKILL)
+
+
+def refuse_knock(_):
+    raise ConnectionRefusedError
+
+
+def train_with_mishap(mishap, ranks, arguments):
+    update, heartbeat.SECONDS_OF_SILENCE = Update.__call__, SILENCE
+    if mishap is sleep_behind_a_firewall:
+        heartbeat.Heartbeat._knock = refuse_knock
+
+    def interrupted(self, step, *others):
+        if step == 2 and self._world.rank in ranks:
+            Path("mishap").touch()
+            mishap()
+        return update(self, step, *others)
+
+    Update.__call__ = interrupted
+    run_cli(*arguments)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("mishap", "rank", "message", "times"),
+    [
+        (die, 1, " was killed or has crashed", 1),
+        (freeze, 2, f" has not answered for {SILENCE} seconds", 1),
+        (die, 0, ", or its launcher, is gone", 2),  # with the store, so each of the others says so
+        (freeze, 0, f", or its launcher, has not answered for {SILENCE} seconds", 2),
+    ],
+    ids=["killed", "frozen", "first killed", "first frozen"],
+)
+def test_a_lost_rank_is_named_and_ends_the_others(settings, mishap, rank, message, times):
+    job = Job(3, train_with_mishap, mishap, [rank], flags(settings | {"batch_size_training": 1, "enable_fsdp": True}))
+    others = job.processes[:rank] + job.processes[rank + 1 :]
+    for process in others:
+        process.join(120)
+    seconds, codes = time.time() - Path("mishap").stat().st_mtime, [process.exitcode for process in others]
+    job.kill()
+    assert codes == [1, 1] and seconds < SILENCE + 30 and "Traceback" not in job.stderr, job.stderr
+    assert job.stderr.count(f"error: Rank {rank} on the host {socket.gethostname()}{message}") == times, job.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mishap", [hold_the_gil, sleep_behind_a_firewall])
+def test_a_busy_rank_is_waited_for(settings, mishap):
+    job = Job(2, train_with_mishap, mishap, [1], flags(settings | {"batch_size_training": 2}))
+    assert job.exit_codes() == [0, 0], job.stderr
+    assert Path("mishap").exists() and len(metrics("out")) == 6
+
+
+@pytest.mark.exhaustive
+def test_a_job_that_is_suspended_as_a_whole_goes_on(settings):
+    job = Job(2, train_with_mishap, freeze, [0, 1], flags(settings | {"batch_size_training": 2}))
+    while job.running and not Path("mishap").exists():
+        time.sleep(0.05)
+    time.sleep(2 * SILENCE)
+    for process in job.processes:
+        os.kill(process.pid, signal.SIGCONT)
+    assert job.exit_codes() == [0, 0], job.stderr
+    assert len(metrics("out")) == 6
+
+
+def start_without_rank_1():
+    finetune.parallel.job.SECONDS_TO_JOIN = 2
+    if os.environ["RANK"] == "1":  # it reaches the store, and no further
+        next(dist.rendezvous("env://"))
+    else:
+        run_cli("--version")
+
+
+def test_a_rank_that_never_joins_is_named():
+    job = Job(2, start_without_rank_1)
+    assert job.exit_codes() == [1, 0] and "have not joined the job in 2 seconds: 1. Check" in job.stderr
+
+
+def finish_after_rank_0():
+    cli._dispatch = lambda _: time.sleep(5 * int(os.environ["RANK"]))
+    run_cli()
+
+
+@pytest.mark.long
+def test_the_first_rank_keeps_the_store_for_one_that_finishes_late():
+    job = Job(2, finish_after_rank_0)
+    assert job.exit_codes() == [0, 0], job.stderr
+
+
 def prepares_data(settings):
     calls, load_splits = [], plan.load_splits
     plan.load_splits = lambda *arguments: calls.append(1) or load_splits(*arguments)
@@ -111,8 +219,9 @@ def test_nodes_with_different_data_are_refused(settings):
 
 def train_on_own_disk(settings):
     finetune.tracking.folder._SECONDS_FOR_SHARED_STORAGE = 0
+    finetune.commands.train.build_model = None  # no weights may load
     os.chdir(f"disk{os.environ['RANK']}")
-    run_cli(*flags(settings | {"output_dir": "out"}))
+    run_cli(*flags(settings))
 
 
 def test_nodes_without_shared_storage_are_refused_before_training(settings):
@@ -120,3 +229,17 @@ def test_nodes_without_shared_storage_are_refused_before_training(settings):
         finetune.main(**settings | {"output_dir": f"disk{rank}/out", "max_train_step": 1})
     job = Job(2, train_on_own_disk, settings | {"overwrite_output_dir": True}, nodes=2)
     assert job.exit_codes() == [2, 2] and "on shared storage" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("resumed", "message"),
+    [("auto", "does not see the same out"), ("out", "does not see out/checkpoint-1")],
+)
+def test_a_checkpoint_that_one_node_cannot_see_is_not_taken_for_damaged(settings, resumed, message):
+    finetune.main(**settings | {"output_dir": "disk0/out", "max_train_step": 1})
+    Path("disk1/out").mkdir(parents=True)
+    before = sorted(Path("disk0").rglob("*"))
+    output_dir = "out" if resumed == "auto" else str(Path("shared").absolute())
+    job = Job(2, train_on_own_disk, settings | {"resume_from_checkpoint": resumed, "output_dir": output_dir}, nodes=2)
+    assert job.exit_codes() == [2, 2] and message in job.stderr and "damaged" not in job.stderr, job.stderr
+    assert sorted(Path("disk0").rglob("*")) == before
