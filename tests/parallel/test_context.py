@@ -94,7 +94,7 @@ def test_a_checkpoint_resumes_and_is_evaluated_with_another_size(settings):
         assert_tensors_match(saved_weights({"output_dir": folder}), trained(oracle.model))
     asked = {"checkpoint": "three", "context_parallel": 2, "micro_batch_tokens": 50, "output_dir": "scores"}
     assert Job(2, run_cli, "evaluate", *flags(asked)).exit_codes() == [0, 0]
-    scores = json.loads(Path("scores/eval_metrics.json").read_text())
+    scores = json.loads(Path("scores/evaluation.json").read_text())
     assert scores["eval_loss"] == pytest.approx(oracle.eval_loss(), abs=1e-4)
 
 

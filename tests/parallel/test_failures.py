@@ -219,7 +219,7 @@ def test_nodes_with_different_data_are_refused(settings):
 
 def train_on_own_disk(settings):
     finetune.tracking.folder._SECONDS_FOR_SHARED_STORAGE = 0
-    finetune.commands.train.build_model = None  # no weights may load
+    finetune.commands.trainable.build_model = None  # no weights may load
     os.chdir(f"disk{os.environ['RANK']}")
     run_cli(*flags(settings))
 
