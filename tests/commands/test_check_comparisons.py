@@ -45,7 +45,7 @@ def outcome_of(tmp_path_factory):
 def unguarded(monkeypatch):
     """Without train's own comparison, which would find most faults first."""
 
-    def fast(model, module, precision, samples, settings, execution, world, vision):
+    def fast(model, module, precision, samples, settings, execution, world, vision, context):
         return flat.FlatForward(model, module, precision, execution)
 
     monkeypatch.setattr(trainable, "choose_forward", fast)

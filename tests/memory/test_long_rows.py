@@ -6,7 +6,7 @@ import finetune
 from finetune.cli import run_command
 from finetune.memory import fitting
 from tests.support.runs import LORA, flags
-from tests.support.tiny import write_jsonl
+from tests.support.tiny import ROOT, write_jsonl
 
 ADAPTER = {"use_peft": True, "r": 16, "target_modules": "all-linear", "run_validation": False}
 QLORA = ADAPTER | {"quantization": "4bit"}
@@ -15,11 +15,18 @@ INPUTS_OF_A_TOKEN = 33 * 4096 * 2  # of 32 layers and the last norm
 
 @pytest.fixture
 def with_row(large):
-    def of(tokens, **changes):
-        rows = write_jsonl("row.jsonl", [{"input_ids": [9] * (tokens + 1)}])
+    def of(tokens, count=1, **changes):
+        rows = write_jsonl("row.jsonl", [{"input_ids": [9 + at] * (tokens + 1)} for at in range(count)])
         return large | {"dataset": rows, "context_length": tokens + 1, "batching_strategy": "padding"} | changes
 
     return of
+
+
+def assert_documented(found, tokens):
+    on_card, on_host = found["peak_memory_bytes"] / 2**30, found["memory"]["host_bytes"] / 2**30
+    longest = found["longest_rows"][0]["tokens"] // 1000
+    line = f"| {tokens:,} | {on_card:.1f} GiB | {on_host:.0f} GiB | {longest:,},000 |"
+    assert line in (ROOT / "docs" / "long-rows.md").read_text()
 
 
 def test_8b_qlora_takes_350_000_tokens_on_one_card(with_row, plan):
@@ -27,11 +34,13 @@ def test_8b_qlora_takes_350_000_tokens_on_one_card(with_row, plan):
     assert found["memory"]["fits"] and found["execution"]["sequence_tiling"]
     assert found["execution"]["offload_activations"] and found["execution"]["micro_batch_tokens"] == 8192
     assert found["memory"]["host_bytes"] == 350_000 * INPUTS_OF_A_TOKEN
+    assert_documented(found, 350_000)
 
 
 def test_8b_lora_takes_a_million_tokens_on_eight(with_row, plan):
     found = plan(with_row(1_000_000, **ADAPTER, context_parallel=8, enable_fsdp=True))
     assert found["memory"]["fits"] and found["memory"]["world_size"] == 8
+    assert_documented(found, 1_000_000)
 
 
 def test_host_memory_is_used_only_if_tiles_are_not_enough(with_row, plan):
@@ -40,7 +49,7 @@ def test_host_memory_is_used_only_if_tiles_are_not_enough(with_row, plan):
 
 
 def test_the_longest_row_fits_and_a_longer_one_gets_a_layout(with_row, plan, capsys):
-    small = QLORA | {"device_memory": "16GB"}
+    small = QLORA | {"device_memory": "16GB", "count": 2}
     here, split, *_ = plan(with_row(100, **small))["longest_rows"]
     assert (here["flags"], here["world_size"]) == ("", 1) and split["tokens"] > here["tokens"]
     assert plan(with_row(here["tokens"], **small))["memory"]["fits"]
@@ -51,7 +60,7 @@ def test_the_longest_row_fits_and_a_longer_one_gets_a_layout(with_row, plan, cap
     assert run_command(["plan", *flags(beyond)]) == 0
     said = " ".join(capsys.readouterr().out.split())
     assert f"the longest row that fits has {here['tokens']:,} tokens" in said
-    assert "With --context_parallel {0} --enable_fsdp on {0} processes".format(split["world_size"]) in said
+    assert "With {flags} on {world_size} processes".format(**split) in said
 
 
 def test_the_hosts_memory_limits_a_row_too(with_row, plan, monkeypatch):
