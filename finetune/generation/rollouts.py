@@ -15,7 +15,7 @@ from finetune.data.tokenizing.encoder import Question
 from finetune.errors import InputError, TrainingError
 from finetune.generation.generator import Generator, Request, prompt_text
 from finetune.generation.sampling import Key, Sampling
-from finetune.grading.checks import final_number, is_misread_number
+from finetune.grading.checks import misreading
 from finetune.grading.functions import Answered
 from finetune.grading.rewards import Reward, Rewards, cell_text
 
@@ -132,11 +132,8 @@ def try_rewards(
 def _warn_of_misread_numbers(samples: Samples) -> None:
     """The trial cannot show these: an answer equals itself, however it is read."""
     for row in range(min(len(samples), _ROWS_SEARCHED)):
-        if is_misread_number(answer := reference_of(samples.row_columns(row))):
-            log.warning(
-                f"{samples.where(row)}: the reward number reads the answer {answer!r} as {final_number(answer):g}. "
-                "Write all the answers as in -1234.5."
-            )
+        if fault := misreading(reference_of(samples.row_columns(row))):
+            log.warning(f"{samples.where(row)}: the reward {fault}")
             return
 
 

@@ -30,9 +30,11 @@ def final_number(text: str) -> float | None:
     return float(last["value"].replace(",", "")) / divisor * (-1 if last["sign"] else 1)
 
 
-def is_misread_number(text: str) -> bool:
-    """Whether it is a number of which `final_number` would read only a part, such as `1234,5`, `12 000` or `(12)`."""
-    return bool(_ANY_SPELLING.fullmatch(text)) and not _NUMBER.fullmatch(text)
+def misreading(answer: str) -> str | None:
+    """What to say of a number of which `final_number` would read only a part, such as `1234,5`, `12 000` or `(12)`."""
+    if _NUMBER.fullmatch(answer) or not _ANY_SPELLING.fullmatch(answer):
+        return None
+    return f"number reads the answer {answer!r} as {final_number(answer):g}. Write all the answers as in -1234.5."
 
 
 def has_number_of(text: str, reference: str) -> bool | None:

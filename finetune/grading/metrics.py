@@ -1,5 +1,6 @@
 """The scores that `--metric` names. The built-in ones go from 0 to 100."""
 
+import logging
 import math
 import re
 from collections import Counter
@@ -10,10 +11,12 @@ from finetune.config.answer_settings import BUILT_IN_METRICS
 from finetune.config.dataset_names import split_function
 from finetune.config.training_settings import EvaluationSettings
 from finetune.errors import InputError
-from finetune.grading.checks import has_number_of, parsed_json
+from finetune.grading.checks import has_number_of, misreading, parsed_json
 from finetune.grading.functions import Answered, load_functions
 from finetune.grading.labels import as_label, class_scores
 from finetune.grading.rouge import rouge
+
+log = logging.getLogger(__name__)
 
 _GIVEN_COLUMNS = ("answer", "references", "predictions")
 _RESERVED = re.compile(
@@ -73,6 +76,7 @@ class Metrics:
                 f"{', '.join(BUILT_IN_METRICS)}. For the loss, give --final_model best."
             )
         self.best_key = "rougeL" if best == "rouge" else best
+        self._checks_numbers = "number" in self._names
 
     def __call__(self, answered: Sequence[Answered], labels: Sequence[str], usual: Sequence[str]) -> AnswerScores:
         """Each has its reference as `answer`. The `usual` metrics are given unasked."""
@@ -81,6 +85,9 @@ class Metrics:
             return scores
         answers, references = [each.text for each in answered], [each.columns["answer"] for each in answered]
         names = dict.fromkeys([*usual, *self._names, *["accuracy"] * bool(labels)])
+        if self._checks_numbers and (fault := next(filter(None, map(misreading, references)), None)):
+            log.warning(f"The metric {fault}")
+            self._checks_numbers = False
         if labels:
             names.pop("f1", None)
             scores.overall.update(class_scores(answers, references, labels))

@@ -42,6 +42,12 @@ def test_the_built_in_ones(metric, pairs, wanted):
     assert list(scores_of(metric, pairs).values()) == pytest.approx(wanted)
 
 
+@pytest.mark.parametrize(("reference", "is_misread"), [("1234,5", True), ("1,234.5", False)])
+def test_a_reference_that_number_reads_only_in_part_gets_a_warning(caplog, reference, is_misread):
+    scores_of("number", [("1", "1"), ("5", reference)])
+    assert ("reads the answer '1234,5' as 5." in caplog.text) == bool(caplog.text) == is_misread
+
+
 def test_classes():
     pairs = [("a", "a"), ("A", "a"), ("b", "a"), ("b", "b"), ("?", "b"), ("c", "b")]
     found = scores_of(None, pairs, ["a", "b", "c", "unseen"])
