@@ -18,7 +18,7 @@ from finetune.commands.auto import Chooser
 from finetune.commands.kept import Kept, values_of
 from finetune.commands.planned import Plan
 from finetune.commands.risks import compare_prompts, warn_of_risks
-from finetune.commands.sizing import planner_of, size_up
+from finetune.commands.sizing import answering_what_fits, planner_of, size_up
 from finetune.config.answer_settings import RewardSettings
 from finetune.config.data_settings import FormatSettings
 from finetune.config.dataset_names import name_of
@@ -107,7 +107,7 @@ def make_plan(settings: Settings, world: World, checkpoint: Checkpoint | None, k
     plan = _planned(chooser.settings, world, checkpoint, kept)
     if prompted_before:
         compare_prompts(prompted_before, plan.splits.prompt_format)
-    return replace(plan, choices=chooser.choices)
+    return answering_what_fits(replace(plan, choices=chooser.choices))
 
 
 def _pinned(settings: Settings, resumed: Mapping[str, Any], world: World) -> Settings:

@@ -52,7 +52,8 @@ def warn_of_risks(plan: Plan) -> None:
 
 
 def _warn_of_positions(plan: Plan) -> None:
-    longest = min(int(plan.splits.train.lengths.max()), plan.settings.context_length)
+    splits = filter(None, (plan.splits.train, plan.splits.evaluation))
+    longest = min(max(int(samples.lengths.max()) for samples in splits), plan.settings.context_length)
     if longest > (positions := known_positions(plan.config) or longest):
         factor = covering_factor(plan.config, longest)
         remedy = f"Give --rope_scaling {factor}, or lower" if factor else "Lower"
@@ -81,6 +82,6 @@ def _warn_of_formats(plan: Plan) -> None:
         )
     if saved.is_chat and saved.prompts and (saved.prompts[-1][0] or saved.prompts[-1][2:] != ("",)):
         shape = as_template(saved.prompts[-1])
-        log.info(f"The user's turn is {shape!r}. A server adds only the chat template, so send it all of that.")
+        log.info(f"The user's turn is {shape!r}. Send all of that to a server other than `finetune serve`.")
     if settings.asks_for_chat and not any(found.is_chat for found in formats):
         log.warning("--as_chat, --chat_template and its arguments have no effect on raw text and on tokens.")

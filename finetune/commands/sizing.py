@@ -1,13 +1,16 @@
 """A plan's execution and its memory, as `train` uses them and `plan` shows them."""
 
+import logging
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from finetune.build import choose_method
 from finetune.commands.planned import Plan
+from finetune.config.load import changed
 from finetune.forward.execution import Execution, checkpointed_layers
 from finetune.memory.capacity import capacity
 from finetune.memory.fitting import Planner
@@ -16,6 +19,10 @@ from finetune.memory.vision_tower import most_pixel_values
 from finetune.memory.workload import RolloutShape, Workload
 from finetune.parallel.pipeline import passes_wanted
 from finetune.parallel.world import PlannedWorld
+
+log = logging.getLogger(__name__)
+
+_LONG_PROMPT = 8192  # tokens
 
 
 def planner_of(plan: Plan) -> Planner:
@@ -33,6 +40,23 @@ def planner_of(plan: Plan) -> Planner:
     if plan.other_model and not settings.compares_reference:
         other = shape_of(*plan.other_model, choose_method(*plan.other_model))
     return Planner.of(settings, config, plan.adapter, world, workload, tokens, available, other, on_host)
+
+
+def answering_what_fits(plan: Plan) -> Plan:
+    """A row that trains in tiles may be too long to be answered."""
+    if not plan.splits.evaluation or plan.settings.reads_prompts:
+        return plan
+    rows = plan.held_out_rows(plan.splits.evaluation)
+    long = (index for index in rows.asked if rows.samples.lengths[index] > _LONG_PROMPT)
+    longest = max((len(rows.parts(index)[0]) for index in long), default=0)
+    if not longest or plan.world.on_main(lambda: planner_of(plan).can_answer(longest + rows.max_new_tokens)):
+        return plan
+    problem = f"An evaluation prompt has {longest:,} tokens, and generating from it would not fit in memory."
+    if plan.settings.best_metric:
+        log.warning(f"{problem} Leave out --best_metric, or give an --eval_dataset with shorter prompts.")
+        return plan
+    log.warning(f"{problem} So only the loss is measured. For answers, give an --eval_dataset with shorter prompts.")
+    return replace(plan, settings=changed(plan.settings, {"generation_samples": 0}))
 
 
 def size_up(plan: Plan, settled: Execution | None = None) -> tuple[Execution, dict[str, Any]]:

@@ -81,7 +81,7 @@ class Handed(NamedTuple):
 def assemble(settings: Settings, folder: RunFolder, handed: Handed | None = None, kept: Kept | None = None) -> Run:
     gc.collect()  # an earlier run's model must be gone before this one's loads
     handed, kept = handed or Handed(), kept or Kept()
-    world = join_world(settings.device, settings.enable_fsdp, settings)
+    world = join_world(settings.device, settings.enable_fsdp, settings).for_rows_of(settings.context_length)
     folder.path = world.on_main(lambda: folder.path)
     check_shared(folder.path, world)
     if settings.push_to_hub:

@@ -113,7 +113,7 @@ class Estimator:
             )
         return {name: round(size) for name, size in parts.items()}
 
-    def with_sampling(self, parts: Parts, execution: Execution, longest: int) -> Parts:
+    def with_sampling(self, parts: Parts, execution: Execution, longest: int, is_padded: bool = True) -> Parts:
         """Sampling and the update take turns, so the cache first gets the room that the update has left."""
         shape, computed, tokens = self.shape, self.precision.compute.itemsize, execution.cached_tokens
         # Autocast keeps its copies of fp32 weights while it lasts, and the rotary embedding gives keys in fp32.
@@ -122,7 +122,8 @@ class Estimator:
         cache = tokens * (sum(of_layers) + max(of_layers))  # a layer is copied as it grows
         widest = max(3 * layer.mlp + 2 * layer.experts.chosen * layer.experts.width for layer in shape.widths)
         prompts = max(tokens // self.settings.num_generations, longest)
-        at_work = prompts * (widest + 4 * shape.hidden + longest) * computed + tokens // longest * shape.vocabulary * 16
+        mask = longest * (is_padded or any(layer.heads.window for layer in shape.widths))
+        at_work = prompts * (widest + 4 * shape.hidden + mask) * computed + tokens // longest * shape.vocabulary * 16
         sampling = {"generation cache": round(_GAPS * (cache + at_work + casts * shape.weights.dense * computed))}
         if execution.samples_gathered:
             sampling["gathered for sampling"] = shape.weights.dense * computed + shape.weights.packed_bytes
@@ -147,7 +148,8 @@ class Estimator:
                 + 3 * max(map(size, teacher.layers))
             )
         rows = min(load.targets, rows_per_chunk(self.shape.vocabulary, world.device))
-        return held + load.targets * load.passes * teacher.hidden * computed + _GAPS * rows * teacher.vocabulary * 8
+        states = load.targets * world.context_size * (load.passes + 2)  # each rank gathers a row's, in two forms
+        return held + states * teacher.hidden * computed + _GAPS * rows * teacher.vocabulary * 8
 
     def _host_kernels(self, execution: Execution) -> float:
         cached = _UNBOUNDED_KERNELS if "small_kernel_cache" in execution.disabled else _KERNELS

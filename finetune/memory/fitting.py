@@ -31,6 +31,7 @@ _SMALLEST_BUDGET = {"cpu": 256, "mps": 512, "cuda": 1024}
 _LARGEST_BUDGET = 32768
 _LARGEST_TILE = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 _MOST_PROCESSES, _MOST_FOR_A_ROW, _LONGEST_ROW = 1024, 64, 2**26
+_MOST_ON_A_NODE = 8  # processes, which share its memory
 # Compiling takes about a minute and saves some percent. The speeds are rough, and in FLOP/s: a thread's, or a GPU's.
 _SECONDS_THAT_REPAY_COMPILING = 1200
 _SPEED = {"cpu": 6e10, "cuda": 4e13}
@@ -113,6 +114,13 @@ class Planner:
                 if fit.peak <= max(_HEADROOM * self.capacity, of_update.peak):
                     return fit
         return replace(fit, fits=False)
+
+    def can_answer(self, tokens: int) -> bool:
+        """Generation takes a prompt whole, and caches every layer's keys."""
+        fit = self.fit()
+        execution = replace(fit.execution, cached_tokens=tokens, samples_gathered=False)
+        parts = self.estimator.with_sampling(fit.parts, execution, tokens, is_padded=False)
+        return sum(parts.values()) <= max(self.capacity, fit.peak)
 
     def remedies(self) -> list[dict[str, Any]]:
         """The least change that fits on these processes; and the fewest processes on which nothing else changes."""
@@ -342,4 +350,5 @@ class Planner:
         precision = choose_precision(settings, before.world.device)
         world = replace(before.world, size=processes, context_size=settings.context_parallel)
         estimator = replace(before, settings=settings, shape=shape, precision=precision, world=world)
-        return replace(self, estimator=estimator)
+        now, then = (min(size, _MOST_ON_A_NODE) for size in (processes, before.world.size))
+        return replace(self, estimator=estimator, host_capacity=self.host_capacity * then / now)

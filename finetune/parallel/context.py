@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from finetune.parallel.tensor import TensorGroup
 from finetune.parallel.world import World
@@ -26,14 +26,15 @@ class ContextGroup(TensorGroup):
 def context_group(world: World) -> ContextGroup | None:
     if world.context_size == 1:
         return None
-    return _group(world.device.type, world.size, world.context_size, world.tensor_size)
+    mesh = _mesh(world.device.type, world.size, world.context_size, world.tensor_size)
+    return ContextGroup(world.timed(mesh)["context"])
 
 
 @functools.cache
-def _group(device_type: str, size: int, context_size: int, tensor_size: int) -> ContextGroup:
+def _mesh(device_type: str, size: int, context_size: int, tensor_size: int) -> DeviceMesh:
     """A view of the device mesh in which the axes that sum the gradients are cut into data and context."""
     shape = size // (context_size * tensor_size), context_size, tensor_size
-    return ContextGroup(init_device_mesh(device_type, shape, mesh_dim_names=("data", "context", "tensor"))["context"])
+    return init_device_mesh(device_type, shape, mesh_dim_names=("data", "context", "tensor"))
 
 
 class _Gathered(torch.autograd.Function):

@@ -10,7 +10,7 @@ import time
 
 import torch.distributed as dist
 
-SECONDS_OF_SILENCE = 300  # under NCCL's ten minutes, whose error names no cause
+SECONDS_OF_SILENCE = 300  # under the collectives' timeouts, whose error names no cause
 _SECONDS_TO_ANSWER = 1
 _SECONDS_FOR_A_ROUND = 5
 _LONGEST_LOOK = 2

@@ -21,6 +21,9 @@ from finetune.parallel.job import job_store
 
 T = TypeVar("T")
 
+_PATIENCE = timedelta(hours=12)
+_LONG_ROW = 32768  # tokens
+
 
 @dataclass(frozen=True)
 class World:
@@ -33,6 +36,7 @@ class World:
     tensor_size: int = 1
     stages: int = 1
     context_size: int = 1
+    is_patient: bool = False
 
     @classmethod
     def of(
@@ -136,6 +140,20 @@ class World:
         shared: T = result[0]
         return shared
 
+    def for_rows_of(self, tokens: int) -> Self:
+        """A rank may wait for another's long rows for longer than torch's collectives usually do."""
+        if tokens <= _LONG_ROW or self.size == 1:
+            return self
+        assert dist.group.WORLD
+        dist.group.WORLD.set_timeout(_PATIENCE)
+        return replace(self, is_patient=True)
+
+    def timed(self, mesh: DeviceMesh) -> DeviceMesh:
+        """A mesh's groups do not inherit the job's timeout."""
+        for group in mesh.get_all_groups() if self.is_patient else ():
+            group.set_timeout(_PATIENCE)
+        return mesh
+
     def for_background(self) -> "World":
         """The same ranks on a group of their own, since one group's collectives cannot come from two threads."""
         return replace(self, group=_host_group("background") if self.size > 1 else None)
@@ -181,7 +199,7 @@ def join_world(requested_device: str, needs_group: bool, layout: DistributedSett
 @functools.cache
 def _host_group(purpose: str) -> dist.ProcessGroup:
     """Patient, since ranks wait here while one of them downloads or saves a large model."""
-    group: dist.ProcessGroup = dist.new_group(timeout=timedelta(hours=12), backend="gloo", group_desc=purpose)
+    group: dist.ProcessGroup = dist.new_group(timeout=_PATIENCE, backend="gloo", group_desc=purpose)
     dist.barrier(group)  # or the store's host could finish and exit while others still look up addresses in it
     return group
 
@@ -221,7 +239,7 @@ def device_mesh(settings: ParallelSettings, world: World) -> DeviceMesh:
     shape = mesh_shape(settings.fsdp_config, world) if settings.enable_fsdp else MeshShape(world.token_size, 1)
     sizes = {"pipeline": world.stages, "replicate": shape.replicas, "shard": shape.shards, "tensor": world.tensor_size}
     used = {axis: size for axis, size in sizes.items() if size > 1 or (axis == "shard" and settings.enable_fsdp)}
-    return init_device_mesh(world.device.type, tuple(used.values()), mesh_dim_names=tuple(used))
+    return world.timed(init_device_mesh(world.device.type, tuple(used.values()), mesh_dim_names=tuple(used)))
 
 
 def mesh_shape(fsdp: FsdpSettings, world: World) -> MeshShape:

@@ -89,7 +89,7 @@ def reopen(checkpoint: str, flags: Mapping[str, Any], compares: bool = False) ->
     builds_on_base = origin if origin and (origin.is_checkpoint or settings.use_peft) else None
     if builds_on_base and "model_name" not in flags:
         builds_on_base.check_base_exists(settings.model_name)
-    world = join_world(settings.device, settings.enable_fsdp, settings)
+    world = join_world(settings.device, settings.enable_fsdp, settings).for_rows_of(settings.context_length)
     if "bf16" in dtypes_named(stored) and is_gpu_without_bf16(world.device):
         log.warning("The run used bf16, which this GPU does not have, so fp16 takes its place.")
         settings, base = _settings(checkpoint, origin, in_half_precision(stored, "fp16"), flags)

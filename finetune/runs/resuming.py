@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_FLAGS = ("batch_size_training", "gradient_accumulation_steps", "global_batch_size")
 _UNREMARKABLE = ("resume_from_checkpoint", "output_dir", "overwrite_output_dir", "deepspeed", *_BATCH_FLAGS)
+_OTHER_INPUTS = ("evaluation", "reference", "teacher")
 _REMEDY = "Go back to that, or start a new run in another --output_dir."
 
 
@@ -65,7 +66,8 @@ def check_same_run(
     settings: Settings, inputs: Mapping[str, Any], checkpoint: Checkpoint | None, folder: RunFolder, world: World
 ) -> None:
     """All ranks, the checkpoint and the folder's own past have to be of one run."""
-    if len(set(world.gather((inputs["data"]["fingerprint"], inputs["model"]["weights"])))) > 1:
+    own = inputs["data"]["fingerprint"], inputs["model"]["weights"], *map(inputs.get, _OTHER_INPUTS)
+    if any(other != own for other in world.gather(own)):
         raise InputError("The nodes read different data or weights. Give all of them the same files.")
     if checkpoint is not None:
         _check_checkpoint(checkpoint, settings, inputs)

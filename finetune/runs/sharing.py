@@ -20,12 +20,14 @@ def check_shared(output_dir: Path, world: World) -> None:
         def leave_marker() -> tuple[Path, str]:
             nearest = next(path for path in (output_dir, *output_dir.parents) if os.path.lexists(path))
             try:
-                marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=nearest, prefix=".finetune-"))
+                handle, name = tempfile.mkstemp(dir=nearest, prefix=".finetune-")
+                stack.callback(os.unlink, name)
+                os.close(handle)  # an object store shows a file only once it is closed
             except OSError as error:
                 raise InputError(
                     f"Cannot write to {nearest}: {error.strerror}. Choose another --output_dir."
                 ) from error
-            return nearest / Path(marker.name).name, socket.gethostname()
+            return nearest / Path(name).name, socket.gethostname()
 
         def find_marker() -> None:
             if not seen_in_time(lambda: os.path.lexists(marker)):

@@ -57,7 +57,8 @@ class TrainingStep:
             raise TrainingError(
                 f"Step {index + 1} ran out of memory, with --micro_batch_tokens at {self.forward.token_budget:,}. "
                 "Lower that or add --activation_checkpointing, which leave the result as it is; or use --use_peft or "
-                "--enable_fsdp. `finetune plan` shows what takes the memory."
+                "--enable_fsdp. For long rows, add --sequence_tiling, --offload_activations or --context_parallel. "
+                "`finetune plan` shows what takes the memory."
             ) from error
         finally:
             optimizer.zero_grad()

@@ -1,10 +1,15 @@
 """What the planner makes of rows that are longer than any micro-batch."""
 
 import pytest
+import torch
 
 import finetune
 from finetune.cli import run_command
+from finetune.commands.plan import make_plan
+from finetune.config.flags import nested_values
+from finetune.config.schema import Settings
 from finetune.memory import fitting
+from finetune.parallel.world import PlannedWorld
 from tests.support.runs import LORA, flags
 from tests.support.tiny import ROOT, write_jsonl
 
@@ -69,6 +74,17 @@ def test_the_hosts_memory_limits_a_row_too(with_row, plan, monkeypatch):
     found = plan(with_row(350_000, **QLORA))
     assert not found["memory"]["fits"]
     assert found["longest_rows"][0]["tokens"] == int(0.9 * 64e9 / INPUTS_OF_A_TOKEN)
+    assert all(each["host_bytes"] * each["world_size"] <= 64e9 for each in found["longest_rows"])
+
+
+@pytest.mark.parametrize(("tokens", "is_answered"), [(100_000, True), (350_000, False)])
+def test_a_prompt_that_is_too_long_to_answer_is_only_scored(with_row, tokens, is_answered, caplog):
+    row = {"input_ids": [9] * tokens, "labels": [-100] * (tokens - 2) + [9, 9]}
+    held_out = {"eval_dataset": write_jsonl("held.jsonl", [row]), "run_validation": True, "generation_samples": 1}
+    settings = Settings(**nested_values(with_row(tokens, quantization="4bit", use_peft=True, **held_out)))
+    made = make_plan(settings, PlannedWorld(0, 1, torch.device("cuda")), None)
+    assert made.settings.generation_samples == is_answered
+    assert ("only the loss is measured" in caplog.text) != is_answered
 
 
 def test_a_family_that_cannot_be_split_is_offered_neither_tiles_nor_ranks(settings, tiny_model, plan):

@@ -5,9 +5,11 @@ import os
 import signal
 import socket
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import finetune
@@ -205,16 +207,27 @@ def test_the_first_rank_stays_until_all_have_connected(settings):
     assert Job(2, prepares_while_rank_1_connects_slowly, settings).results() == [11, 11]
 
 
-def refusal_with_own_file(settings):
+def refusal_with_own_file(settings, flag):
     with pytest.raises(InputError) as error:
-        finetune.prepare(**settings | {"dataset": f"node{os.environ['GROUP_RANK']}.jsonl"})
+        finetune.prepare(**settings | {flag: f"node{os.environ['GROUP_RANK']}.jsonl"})
     return str(error.value)
 
 
-def test_nodes_with_different_data_are_refused(settings):
+@pytest.mark.parametrize("flag", ["dataset", "eval_dataset"])
+def test_nodes_with_different_data_are_refused(settings, flag):
     for node in (0, 1):
         write_jsonl(f"node{node}.jsonl", demo_rows("train")[node : node + 8])
-    assert all("different data" in message for message in Job(2, refusal_with_own_file, settings, nodes=2).results())
+    assert all("different data" in each for each in Job(2, refusal_with_own_file, settings, flag, nodes=2).results())
+
+
+def timeouts_of_all_groups(settings):
+    finetune.prepare(**settings)
+    return {group._get_backend(torch.device("cpu")).options._timeout for group in dist.distributed_c10d._world.pg_map}
+
+
+def test_ranks_wait_for_hours_for_each_others_long_rows(settings):
+    long = settings | {"context_length": 40_000, "batching_strategy": "padding", "context_parallel": 2}
+    assert Job(2, timeouts_of_all_groups, long | {"enable_fsdp": True}).results() == [{timedelta(hours=12)}] * 2
 
 
 def train_on_own_disk(settings):
