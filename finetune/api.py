@@ -5,8 +5,9 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from finetune.commands.check.cases import chosen_cases
-from finetune.config.dataset_names import exists, hub_reference
-from finetune.config.load import by_full_name, check_paths, load_settings, notices
+from finetune.config.answer_settings import as_functions, function_name
+from finetune.config.dataset_names import exists, expanded, hub_reference
+from finetune.config.load import by_full_name, changed, check_paths, load_settings, notices
 from finetune.config.model_settings import lora_settings_of
 from finetune.config.roles import unused_by
 from finetune.config.schema import Settings
@@ -14,6 +15,7 @@ from finetune.config.verb_settings import CheckSettings, EvaluateSettings, Gener
 from finetune.errors import InputError
 from finetune.tracking.console import start_logging
 from finetune.tracking.folder import RunFolder
+from finetune.tracking.run_files import best_trial
 
 if TYPE_CHECKING:
     from finetune.commands.load import LoadedRun
@@ -125,23 +127,42 @@ def _objects_taken_from(settings: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
         settings["model_name"] = type(model).__name__  # until it is known which files hold it
     if isinstance(settings.get("tokenizer"), str | os.PathLike):
         settings["tokenizer_name"] = settings.pop("tokenizer")
-    for name in ("peft_config", "lora_config"):
-        if name in settings and (name == "peft_config" or hasattr(settings[name], "peft_type")):
-            config = settings.pop(name)
-            settings |= {} if config is None else {"use_peft": True, "lora_config": lora_settings_of(config)}
+    tokenizer = settings.pop("tokenizer", None)
+    if callable(best := settings.get("best_metric")):
+        metrics = as_functions(settings.get("metric") or ())
+        settings |= {"metric": metrics if best in metrics else (*metrics, best), "best_metric": function_name(best)}
     given = settings.pop("callbacks", None) or []
     callbacks = list(given) if isinstance(given, list | tuple) else [given]
     if not all(map(callable, callbacks)):
         raise InputError(
             "A callback is a function that takes a step's or an evaluation's record. Give a list of those."
         )
-    return model, settings.pop("tokenizer", None), callbacks
+    _take_peft_config(settings)
+    return model, tokenizer, callbacks
+
+
+def _take_peft_config(settings: dict[str, Any]) -> None:
+    config = settings.pop("peft_config", None)
+    if config is None and hasattr(settings.get("lora_config"), "peft_type"):
+        config = settings.pop("lora_config")
+    if config is None:
+        return
+    flags = by_full_name({name: value for name, value in settings.items() if name != "config"})
+    if beside := [
+        name for name in flags if name.startswith("lora_config.") or (name == "use_peft" and not flags[name])
+    ]:
+        raise InputError(f"The LoraConfig and {beside[0]} both say what to train. Give one of them.")
+    settings |= {"use_peft": True, "lora_config": lora_settings_of(config)}
 
 
 def _checked(given: dict[str, Any]) -> Settings:
     start_logging()
     settings = load_settings(given)
     check_paths(settings)
+    models = ("model_name", "from_peft_checkpoint", "reference_model", "teacher_model")
+    trials = {flag: best_trial(expanded(name)) for flag in models if (name := getattr(settings, flag))}
+    if any(trials.values()):
+        settings = changed(settings, {flag: str(trial) for flag, trial in trials.items() if trial})
     for notice in () if settings.auto else notices(settings):
         log.warning(notice)
     return settings

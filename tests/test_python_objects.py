@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -66,6 +67,8 @@ def test_refusals(settings):
     for changes, message in (
         ({"peft_config": LoraConfig(layers_to_transform=[0], target_modules=["q_proj"])}, "sets layers_to_transform"),
         ({"peft_config": LoraConfig(target_modules=".*_proj")}, "is a pattern"),
+        ({"peft_config": LoraConfig(), "r": 4}, "and lora_config.r both say"),
+        ({"peft_config": LoraConfig(), "use_peft": False}, "and use_peft both say"),
         ({"model_name": "other"}, "both say what to tune"),
         ({"callbacks": [object()]}, "A callback is a function"),
         ({"model": get_peft_model(copy.deepcopy(given["model"]), LoraConfig())}, "has an adapter already"),
@@ -94,6 +97,26 @@ def test_a_function_formats_the_rows(settings, capsys):
     assert record_of("out") == record_of("plain") and "formatting_func returned None" in capsys.readouterr().err
     again = finetune.load("out").evaluate(rows["eval_dataset"], formatting_func=as_pair)
     assert again["eval_loss"] == pytest.approx(results["eval_loss"], abs=1e-5)
+    finetune.load("out").generate("Hi")
+    assert run_command(["generate", "--checkpoint", "out", "--prompt", "Hi"]) == 0
+    assert capsys.readouterr().err.count("Write them as that function did") == 2
+
+
+def test_data_frames_are_evaluated_and_answered(settings):
+    rows = brief_rows("validation", 3)
+    results, frame = finetune.main(**settings | {"eval_dataset": pd.DataFrame(rows)}), pd.DataFrame(rows)
+    run = finetune.load("out")
+    assert run.evaluate(frame)["eval_loss"] == pytest.approx(results["eval_loss"], abs=1e-5)
+    assert run.generate(frame) == run.generate(rows)
+
+
+def test_a_function_with_a_built_in_name_is_scored_apart_and_can_choose_the_best(settings):
+    def exact_match(completions, **_):
+        return [7.0] * len(completions)
+
+    results = finetune.main(**settings, best_metric=exact_match)
+    assert (results["own_exact_match"], results["exact_match"]) == (7, 0)
+    assert '"eval_score": 7' in Path("out/metrics.jsonl").read_text()
 
 
 def stop_on_the_last_rank(settings):

@@ -78,16 +78,11 @@ def _samples(opened: Reopened, flags: Mapping[str, Any]) -> Samples:
     stored = list(map(name_of, settings.eval_sources or settings.sources))
     if not is_given and (not (opened.origin and opened.origin.run) or any(name.startswith("<") for name in stored)):
         raise InputError("No run says which file to evaluate on. Give it as --dataset.")
-    if (
-        not is_given
-        and opened.origin
-        and opened.origin.run["settings"].get("formatting_func")
-        and not settings.formatting_func
-    ):
+    if not is_given and opened.origin and opened.origin.was_formatted and not settings.formatting_func:
         raise InputError(
             "The run's rows went through a function, which runs only when you name it. Add --formatting_func."
         )
-    check_paths(settings.model_copy(update={"dataset": settings.eval_dataset or settings.dataset}))
+    check_paths(settings.model_copy(update={"dataset": settings.eval_sources or settings.sources}))
     if opened.origin and not is_given:  # a --seed is for sampling, and must not hold other rows out
         settings = settings.model_copy(update={"seed": opened.origin.run["settings"]["seed"]})
     load = partial(load_evaluation, settings, encoder)

@@ -31,6 +31,7 @@ from finetune.data.reading.rows import (
 from finetune.data.tokenizing.encoder import Question
 from finetune.data.writing import check_new_table, new_table
 from finetune.errors import InputError
+from finetune.generation.asking import warn_if_formatted
 from finetune.generation.generator import Generator, Request, prompt_text
 from finetune.generation.sampling import Key, Sampling
 from finetune.runs.loading import Reopened, reopen
@@ -61,6 +62,7 @@ def generate(options: GenerateSettings, flags: Mapping[str, Any]) -> None:
     opened = reopen(options.checkpoint, flags)
     if options.images and not opened.encoder.vision:
         raise InputError("--images needs a vision model. Leave it out.")
+    warn_if_formatted(bool(opened.origin and opened.origin.was_formatted))
     asker = _Asker(opened, options)
     if file:
         asker.answer_rows(expanded(file))

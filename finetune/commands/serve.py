@@ -46,11 +46,13 @@ def serve(settings: ServeSettings) -> None:
         raise InputError(f"Cannot listen on port {settings.port}: {error.strerror}. Choose another --port.") from error
 
     from finetune.data.cache import cache_root
+    from finetune.generation.asking import warn_if_formatted
     from finetune.runs.stored import open_run
 
     # The server takes the folder's path for the model's name, and refuses requests for any other.
     name, home = expanded(settings.checkpoint).resolve().name, cache_root(None) / "served"
     origin = open_run(settings.checkpoint)
+    warn_if_formatted(origin.was_formatted)
     home.mkdir(parents=True, exist_ok=True)
     remove_abandoned_staging(home)
     try:

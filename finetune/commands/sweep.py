@@ -13,16 +13,25 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from finetune.commands.kept import Kept
+from finetune.commands.plan import make_plan
 from finetune.commands.train import assemble
 from finetune.config.flags import as_flags, flat_values
 from finetune.config.load import by_full_name, changed, check_writable
 from finetune.config.roles import Role, flags_with
 from finetune.config.schema import Settings
-from finetune.config.training_settings import CheckpointSettings, DistributedSettings, OutputSettings
+from finetune.config.training_settings import (
+    CheckpointSettings,
+    DistributedSettings,
+    EvaluationSettings,
+    OutputSettings,
+)
 from finetune.config.verb_settings import SweepSettings
+from finetune.data.prompt_format import template_date
 from finetune.errors import InputError, Stopped, TrainingError, first_line
 from finetune.files import write_durably
+from finetune.model.loading import hub_commit
 from finetune.parallel.world import World, join_world
+from finetune.runs.base_model import BaseRecord
 from finetune.tracking.console import counted, muted
 from finetune.tracking.folder import RunFolder
 from finetune.tracking.records import EvalRecord
@@ -56,6 +65,7 @@ def sweep(
     with ExitStack() as stack:
         folder = world.on_main(lambda: RunFolder(first).path)
         state = world.on_main(lambda: _opened(folder, points, first, options.prune, stack))
+        settings = _pinned(settings, state, world)
         try:
             _Sweep(folder, state, settings, world).run()
         except Stopped:
@@ -102,7 +112,7 @@ def _opened(
     except Timeout:
         raise InputError(f"Another sweep is writing to {folder}. Choose another --output_dir.") from None
     values = flat_values(first.model_dump(mode="json"))
-    deciding = flags_with(Role.MODEL | Role.SOURCE | Role.SCORING | Role.UPDATE) | {"best_metric"}
+    deciding = flags_with(Role.MODEL | Role.SOURCE | Role.SCORING | Role.UPDATE) | {*EvaluationSettings.model_fields}
     shared = {name: values[name] for name in sorted(deciding)} | {"prune": prunes}
     trials: list[Trial] = [
         {"settings": point, "steps": 0, "eval_loss": None, "state": "running", "rounds": []} for point in points
@@ -118,6 +128,21 @@ def _opened(
     for number, trial in enumerate(state["trials"], 1):
         trial["folder"] = str(folder / f"trial-{number}")
     return state | {"report": str(folder / REPORT)}
+
+
+def _pinned(settings: list[Settings], state: dict[str, Any], world: World) -> list[Settings]:
+    """A trial that starts later gets the same commit of the model, and the same date in its chat template."""
+    date = state.setdefault("date", world.on_main(lambda: template_date(None, None)))
+    commits: dict[tuple[str, str | None], str | None] = {}
+    pinned = []
+    for trial, own in zip(state["trials"], settings, strict=True):
+        if "revision" not in trial and (own.model_name, own.revision) not in commits:
+            commits[own.model_name, own.revision] = world.on_main(partial(hub_commit, own))
+        commit = trial.setdefault("revision", commits.get((own.model_name, own.revision)))
+        pinned.append(
+            changed(own, {"template_date": own.template_date or date, **({"revision": commit} if commit else {})})
+        )
+    return pinned
 
 
 def _stored(path: Path) -> dict[str, Any]:
@@ -139,6 +164,7 @@ class _Sweep:
 
     def run(self) -> None:
         """The decisions follow from the recorded evaluations alone, so a resumed sweep makes them again."""
+        self._check_inputs()
         self._save()
         going_on = list(self._trials)
         for number, part in enumerate(_ROUNDS if self._state["shared"]["prune"] else ()):
@@ -159,6 +185,22 @@ class _Sweep:
         self._state["best"] = min(finished, key=_rank)["folder"]
         self._save()
         self._world.on_main(self._write_report)
+
+    def _check_inputs(self) -> None:
+        """A trial that is not trained further would never notice that they have changed."""
+        for trial in (trial for trial in self._trials if trial["eval_loss"] is not None):
+            if not (then := self._world.on_main(partial(stored_run, Path(trial["folder"])))):
+                continue
+            with muted(logging.ERROR):
+                plan = make_plan(self._settings[trial["folder"]], self._world, None, self._kept)
+            base = self._world.once_per_node(partial(BaseRecord.of, plan.settings, plan.encoder.tokenizer))
+            now = [samples and samples.fingerprint() for samples in (plan.splits.train, plan.splits.evaluation)]
+            has_weights = BaseRecord.model_validate(then["model"]).has_weights_of(base)
+            if now != [then[role]["fingerprint"] for role in ("data", "evaluation")] or not has_weights:
+                raise InputError(
+                    f"The data or the model's weights have changed since {trial['folder']} was trained, so the trials "
+                    "cannot be compared. Undo the change, or choose another --output_dir."
+                )
 
     def _better_half(self, trials: list[Trial], number: int) -> list[Trial]:
         evaluated = [trial for trial in trials if len(trial["rounds"]) > number]

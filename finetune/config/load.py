@@ -95,7 +95,7 @@ def notices(settings: Settings, trains: bool = True) -> Iterator[str]:
             ("batch_size_training", "gradient_accumulation_steps"),
             (not settings.global_batch_size, "leaving out --global_batch_size"),
         ),
-        "holdout_size": (settings.run_validation and not settings.eval_dataset, "a hold-out to evaluate on"),
+        "holdout_size": (settings.run_validation and not settings.eval_sources, "a hold-out to evaluate on"),
         "revision": (not expanded(settings.model_name).is_dir(), "a Hub id as --model_name"),
         "hub_private": (bool(settings.push_to_hub), "--push_to_hub"),
         "gamma": (settings.lr_scheduler == "step", "--lr_scheduler step"),

@@ -1,5 +1,6 @@
 """What transformers, TRL and axolotl call our settings. A name is accepted only where it means the same."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ RENAMED = {
     },
     "use_bnb_nested_quant": "quantization_config.use_double_quant",
     "learning_rate": "lr",
+    "use_lora": "use_peft",
+    "test_size": "holdout_size",
     "gradient_checkpointing": "activation_checkpointing",
     "activation_offloading": "offload_activations",
     **dict.fromkeys(("context_parallel_size", "sequence_parallel_degree"), "context_parallel"),
@@ -77,7 +80,10 @@ SWITCHES = {
     "load_best_model_at_end": _switch({"final_model": "best"}),
 }
 _SCHEDULES = {name: {"lr_scheduler": name} for name in ("linear", "cosine", "constant")}
-_OPTIMIZERS = {"adamw_torch": "AdamW", "adamw_torch_fused": "AdamW", "adamw_8bit": "adamw_8bit"}
+_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused"), "AdamW"),
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit"), "adamw_8bit"),
+}
 # With what to use for any other value.
 _TRANSLATED: dict[str, tuple[Callable[[Any], Values], str]] = {
     **{name: (translate, "Give true or false") for name, translate in SWITCHES.items()},
@@ -93,9 +99,7 @@ _TRANSLATED: dict[str, tuple[Callable[[Any], Values], str]] = {
         "--lr_scheduler is step, cosine, linear or constant",
     ),
     "optim": (
-        _one_of(
-            {theirs: {"optimizer": ours} for theirs, ours in (_OPTIMIZERS | {"adamw_bnb_8bit": "adamw_8bit"}).items()}
-        ),
+        _one_of({theirs: {"optimizer": ours} for theirs, ours in _OPTIMIZERS.items()}),
         "--optimizer is AdamW, anyprecision or adamw_8bit",
     ),
     "adapter": (
@@ -133,7 +137,16 @@ DIFFERENT = {
         ),
         "Give the factor alone, as in --rope_scaling 4. The kind of scaling follows from the model",
     ),
-    "batch_size": "Use --global_batch_size for a whole step, or --batch_size_training for each process",
+    **dict.fromkeys(
+        ("batch_size", "train_batch_size", "per_device_batch_size"),
+        "Use --global_batch_size for a whole step, or --batch_size_training for each process",
+    ),
+    **dict.fromkeys(("remove_unused_columns", "eval_accumulation_steps"), "That is not needed. Leave it out"),
+    "num_train_steps": "Use --max_steps",
+    "max_train_samples": "Use --max_steps to train for less, or give fewer rows",
+    "max_eval_samples": "Use --holdout_size, or --max_eval_step",
+    "max_prompt_length": "Use --context_length, which counts the answer too",
+    "data_seed": "--seed orders the data too",
     "datasets": "Use --dataset, with several joined by commas. Their formats are recognised",
     "metric_for_best_model": "Use --best_metric with a name of --metric, or --final_model best for the loss",
     "logging_strategy": "Use --logging_steps N",
@@ -153,7 +166,7 @@ class Implied(str):
 
 
 def in_our_names(values: Mapping[str, Any]) -> Values:
-    ours = {name: value for name, value in values.items() if name not in ACCEPTED}
+    ours = _in_our_values({name: value for name, value in values.items() if name not in ACCEPTED})
     origins = {name: name for name in ours}
     for theirs in (name for name in values if name in ACCEPTED):
         for name, value in _translated(theirs, values[theirs]).items():
@@ -170,6 +183,17 @@ def in_our_names(values: Mapping[str, Any]) -> Values:
     if origins.get("batch_size_training", "") in RENAMED:
         ours.setdefault("batching_strategy", Implied("padding"))
     return ours
+
+
+def _in_our_values(values: Values) -> Values:
+    """Where they have our name, and other values for it."""
+    if isinstance(optimizer := values.get("optimizer"), str):
+        values["optimizer"] = _OPTIMIZERS.get(optimizer, optimizer)
+    if str(values.get("push_to_hub")).lower() == "false":
+        values["push_to_hub"] = None
+    if re.fullmatch(r"0?\.\d+", str(values.get("warmup_steps"))) and "warmup_ratio" not in values:
+        values["warmup_ratio"] = values.pop("warmup_steps")
+    return values
 
 
 def _translated(name: str, value: Any) -> Values:

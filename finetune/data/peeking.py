@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 from finetune.config.dataset_names import name_of
 from finetune.config.schema import SampleSettings
-from finetune.data.formats.advice import guessed_flags, missing_header
+from finetune.data.formats.advice import guessed_flags, labelled_text, missing_header
 from finetune.data.formats.examples import Pair
 from finetune.data.formats.feedback import Verdicts, is_feedback
 from finetune.data.formats.messages import HistoryFormat, MessagesFormat
-from finetune.data.formats.pairs import GLUED, PairFormat
-from finetune.data.formats.preferences import PreferenceRecogniser
+from finetune.data.formats.pairs import GLUED, PairFormat, TextFormat
+from finetune.data.formats.preferences import PreferenceFormat, PreferenceRecogniser
 from finetune.data.formats.prompts import PromptsRecogniser
 from finetune.data.formats.recognition import Recogniser, Rows
 from finetune.data.formats.squad import with_questions_apart
@@ -67,10 +67,12 @@ def _recognised(settings: SampleSettings, table: str, rows: Rows, columns: list[
                 Verdicts(table).check([Row("", row) for row in rows], others, found.answer, is_chat)
             if isinstance(inner, MessagesFormat | HistoryFormat):
                 return Peek(kind="conversations", objective=objective)
+            if isinstance(found, TextFormat) and not settings.text_column and (flags := labelled_text(columns, rows)):
+                return Peek(kind="pairs", flags=flags)
             if not isinstance(inner, PairFormat):
                 return Peek(kind="text", objective=objective)
             kind: Any = "text" if getattr(found, "is_implicit", False) else "pairs"
-            return Peek(kind=kind, objective=objective, glued=_glued(found, rows) if inner is found else None)
+            return Peek(kind=kind, objective=objective, glued=_glued(found, rows) if kind == "pairs" else None)
     is_unclear = missing_header(table, columns, rows) or any(is_feedback(key) and "label" not in key for key in columns)
     if is_unclear or settings.reads_preferences or settings.reads_prompts or settings.prompt_template:
         return Peek()  # reading it will say why
@@ -80,7 +82,11 @@ def _recognised(settings: SampleSettings, table: str, rows: Rows, columns: list[
     return Peek(kind=next((kinds[flag] for flag in flags if flag in kinds), "unknown"), flags=flags)
 
 
-def _glued(found: PairFormat, rows: Rows) -> tuple[str, str] | None:
-    examples = [attempt(found.example, row) for row in rows]
+def _glued(found: Any, rows: Rows) -> tuple[str, str] | None:
+    """Of a pair's format, alone or inside that of preferences."""
+    if not isinstance(found, PairFormat | PreferenceFormat):
+        return None
+    pair: Any = getattr(found, "supervised", found)
+    examples = [attempt(pair.example, {**row, pair.answer: row.get(found.answer)}) for row in rows]
     is_common = 2 * sum(isinstance(each, Pair) and GLUED in each.notes for each in examples) > len(rows)
-    return (found.prompts[-1][1], found.answer) if is_common and len(found.prompts[-1]) == 3 else None
+    return (pair.prompts[-1][1], found.answer) if is_common and len(pair.prompts[-1]) == 3 else None

@@ -1,5 +1,6 @@
 """`generate` in Python."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from finetune.errors import InputError
 from finetune.generation.generator import Generator, Request
 from finetune.generation.sampling import Key, Sampling
 
+log = logging.getLogger(__name__)
+
 Prompt = str | Mapping[str, Any] | Sequence[Any]
 
 
@@ -24,6 +27,7 @@ class Asking:
             prompt_format,
             settings,
         )
+        self._was_formatted = bool(settings.formatting_func)
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **sampling: Any) -> Any:
         """The answer to a text, a row's cells or a list of messages, asked as in training. A list of those gets a list.
@@ -36,11 +40,20 @@ class Asking:
                 f"generate has no {min(unknown)}. It takes {', '.join(SamplingSettings.model_fields)} and seed."
             )
         how = Sampling.of(validated(SamplingSettings, sampling), seed)
+        warn_if_formatted(self._was_formatted)
+        self._was_formatted = False
+        if hasattr(prompt, "columns") and hasattr(prompt, "to_dict"):  # a DataFrame iterates over its columns' names
+            prompt = prompt.to_dict("records")
         if not isinstance(prompt, str | Mapping) and not any(map(_is_turn, prompts := list(prompt))):
             return self._generator.answers(
                 [self._encoder.prompt(self._prompt_format, each) for each in prompts], limit, how
             )
         return self._generator.answer(Request(self._encoder.prompt(self._prompt_format, prompt), Key(0)), limit, how)
+
+
+def warn_if_formatted(was_formatted: bool) -> None:
+    if was_formatted:
+        log.warning("The run's rows went through formatting_func, and prompts do not. Write them as that function did.")
 
 
 def _is_turn(item: Any) -> bool:

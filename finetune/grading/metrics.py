@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _GIVEN_COLUMNS = ("answer", "references", "predictions")
 _RESERVED = re.compile(
     r"(eval|avg)_.*|steps?|before|base|answers|samples|generated|data|time|history|difference|metrics"
+    r"|accuracy|f1|exact_match|rouge[12L]?|chrf|json(_valid|_fields)?|number|classes|confusion|answer_length"
 )
 
 
@@ -63,13 +64,14 @@ _OF_ONE_ANSWER: dict[str, Callable[[str, str], dict[str, Any]]] = {
 
 class Metrics:
     def __init__(self, settings: EvaluationSettings) -> None:
-        given = (*(settings.metric or ()), *[settings.best_metric] * (settings.best_metric in BUILT_IN_METRICS))
-        self._names = [each for each in given if each in BUILT_IN_METRICS]
+        given = settings.metric or ()
         own = [each for each in given if each not in BUILT_IN_METRICS]
         self.functions = load_functions(own, "metric", BUILT_IN_METRICS, _OF_ONE_ANSWER.__getitem__)
-        for function in self.functions:
-            function.name = f"own_{function.name}" if _RESERVED.fullmatch(function.name) else function.name
         best = settings.best_metric and split_function(settings.best_metric, settings.best_metric)[1]
+        for function in (each for each in self.functions if _RESERVED.fullmatch(each.name)):
+            best = f"own_{best}" if best == function.name else best
+            function.name = f"own_{function.name}"
+        self._names = [each for each in (*given, best) if each in BUILT_IN_METRICS]
         if best and best not in (*BUILT_IN_METRICS, *(each.name for each in self.functions)):
             raise InputError(
                 f"--best_metric {best} is no metric of this run. Give the name of a function in --metric, or one of: "

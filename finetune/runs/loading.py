@@ -27,7 +27,7 @@ from finetune.model.loading import load_config, tokenizer_and_vision
 from finetune.model.precision import Precision, choose_precision, is_gpu_without_bf16, log_precision
 from finetune.parallel.world import World, join_world
 from finetune.runs.resuming import flags_to_read_as_before
-from finetune.runs.stored import StoredRun, open_run
+from finetune.runs.stored import StoredRun, open_adapter_on_hub, open_run
 from finetune.weights.reading import DcpReader
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ _WEIGHTS = {"model_dtype", "fsdp_config.pure_bf16"}
 class Reopened:
     """All that it takes to load the tuned model and its base, one after the other."""
 
-    origin: StoredRun | None  # None for a model on the Hub
+    origin: StoredRun | None  # None for a whole model on the Hub
     settings: Settings  # those that build the tuned model
     base: Settings | None  # and the model that it started from
     precision: Precision
@@ -82,7 +82,7 @@ class Reopened:
 
 def reopen(checkpoint: str, flags: Mapping[str, Any], compares: bool = False) -> Reopened:
     """`flags` go by their full names, and override the run's settings. `compares`: the base model is wanted too."""
-    origin = open_run(checkpoint) if exists(checkpoint) else None
+    origin = open_run(checkpoint) if exists(checkpoint) else open_adapter_on_hub(checkpoint)
     refuse_idle_flags(checkpoint, origin, flags, bool(origin and _adapter_base(origin)), compares)
     stored = under_precision_flags(_stored_settings(origin, flags), flags)
     settings, base = _settings(checkpoint, origin, stored, flags)

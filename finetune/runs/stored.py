@@ -18,10 +18,11 @@ from finetune.data.prompt_format import FILE_NAME, PromptFormat
 from finetune.errors import InputError, first_line
 from finetune.model.loading import loading
 from finetune.parallel.world import World
+from finetune.private_apis import optional_file
 from finetune.runs.base_model import BaseRecord
 from finetune.runs.checkpoints import MANIFEST, TRAINER_STATE, find_checkpoint
 from finetune.tracking.folder import FORMAT_VERSION
-from finetune.tracking.run_files import SWEEP, checkpoint_path, checkpoints_in, is_checkpoint
+from finetune.tracking.run_files import ADAPTERS_FILES, best_trial, checkpoint_path, checkpoints_in, is_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,10 @@ class StoredRun:
     @property
     def steps(self) -> int:
         return max((record["step"] for record in self.records), default=0)
+
+    @property
+    def was_formatted(self) -> bool:
+        return bool(self.run.get("settings", {}).get("formatting_func"))
 
     def settings(self, roles: Role) -> dict[str, Any]:
         """The run's flags with these roles, by their full names, as far as they are not the defaults."""
@@ -114,11 +119,7 @@ def open_run(request: str) -> StoredRun:
 
     A sweep's folder stands for its best trial.
     """
-    path = expanded(request)
-    if (path / SWEEP).is_file():
-        if not (best := _read_json(path / SWEEP).get("best")):
-            raise InputError(f"The sweep in {path} has not finished. Repeat its command, or give one of its trials.")
-        path = path / Path(best).name
+    path = best_trial(expanded(request)) or expanded(request)
     if is_checkpoint(path):
         return _checkpoint(path)
     markers = [path / name for name in ("adapter_config.json", "config.json") if (path / name).is_file()]
@@ -141,6 +142,16 @@ def open_run(request: str) -> StoredRun:
         log.warning(outdated)
         return _checkpoint(path)
     return saved
+
+
+def open_adapter_on_hub(name: str) -> StoredRun | None:
+    """None for a whole model, which is loaded by its name."""
+    with loading("model", name):
+        if optional_file(name, "config.json") or not (config := optional_file(name, "adapter_config.json")):
+            return None
+        for file in ADAPTERS_FILES:  # they land beside it
+            optional_file(name, file)
+    return _saved_model(Path(config).parent)
 
 
 def _checkpoint(path: Path, final_step: int | None = None) -> StoredRun:

@@ -20,7 +20,7 @@ from finetune.files import write_durably
 from finetune.tracking.console import printable
 from finetune.tracking.folder import FORMAT_VERSION
 from finetune.tracking.records import history_digest
-from finetune.tracking.run_files import COMPLETIONS, lines_in
+from finetune.tracking.run_files import COMPLETIONS, SWEEP, lines_in
 from finetune.tracking.views import interval_text, shown_scores, source_lines
 
 _ANSWERS_SHOWN, _STEPS_SHOWN = 30, 12
@@ -213,7 +213,7 @@ _FIGURES = {
 def write_report(folders: Sequence[str | Path], output: str | None = None) -> Path:
     if not folders:
         raise InputError("Say which runs to report on, as in: finetune report runs/first runs/second")
-    page = report_html(folders)
+    page = report_html([run for folder in folders for run in _runs_in(folder)])
     path = expanded(output) if output else (expanded(folders[0]) if len(folders) == 1 else Path()) / FILE_NAME
     try:
         if path.exists() and _MARK.encode() not in path.read_bytes()[:1000]:
@@ -222,6 +222,12 @@ def write_report(folders: Sequence[str | Path], output: str | None = None) -> Pa
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
     return path
+
+
+def _runs_in(folder: str | Path) -> Sequence[str | Path]:
+    """A sweep stands for its trials."""
+    trials = expanded(folder).glob("trial-*/run.json") if (expanded(folder) / SWEEP).is_file() else ()
+    return sorted((run.parent for run in trials), key=lambda trial: (len(trial.name), trial.name)) or [folder]
 
 
 def report_html(folders: Sequence[str | Path], curves_only: bool = False) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.dataset_names import expanded, glob_matches
+from finetune.errors import InputError, first_line
 
 EVENT_FILES = "tensorboard/events.out.tfevents.*"
 TRACE_FOLDER = "profile"
@@ -26,6 +27,7 @@ _BESIDE_WEIGHTS = (
     *("generation_config.json", "prompt_format.json", "processor_config.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"),
 )
+ADAPTERS_FILES = (*_ADAPTER, *_BESIDE_WEIGHTS[:-1], "adapter_model.bin", "special_tokens_map.json", "added_tokens.json")
 # transformers 4 wrote these, and `from_pretrained` would mix them into a model of ours.
 _STILL_READ = (
     *("added_tokens.json", "special_tokens_map.json", "merges.txt", "vocab.json", "tokenizer.model"),
@@ -71,6 +73,19 @@ def stored_run(folder: Path) -> dict[str, Any]:
         if {"format_version", "settings", "plan"} <= run.keys():
             return run
     return {}
+
+
+def best_trial(folder: Path) -> Path | None:
+    """None unless it is a sweep's folder."""
+    if not (folder / SWEEP).is_file():
+        return None
+    try:
+        best = dict(json.loads((folder / SWEEP).read_bytes())).get("best")
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {folder / SWEEP}: {first_line(error)}. Use an intact copy.") from error
+    if not best:
+        raise InputError(f"The sweep in {folder} has not finished. Repeat its command, or give one of its trials.")
+    return folder / Path(best).name
 
 
 def lines_in(path: Path) -> Iterator[dict[str, Any]]:

@@ -51,6 +51,16 @@ SHAPES = {
     "raw": (numbered({"text": "Some words #"}), {"context_length": 2048}),
     "pairs": (pair_rows("train", 8), {"objective": "dpo", "num_epochs": 2}),
     "verdicts": ([{"prompt": f"Q{n}: ", "completion": "A", "label": n > 2} for n in range(6)], {"objective": "kto"}),
+    "teams": ([{"text": f"Mail {n}", "team": "ab"[n % 2]} for n in range(20)], {"response_column": "team"}),
+    "corpus": ([{"text": f"Page {n}", "source": "ab"[n % 2], "meta": {}} for n in range(20)], {"context_length": 2048}),
+    "glued-pairs": (
+        numbered({"prompt": "Say #", "chosen": "so #", "rejected": "no #"}),
+        {"objective": "dpo", "prompt_template": "{prompt}\\n"},
+    ),
+    "glued-verdicts": (
+        [{"prompt": f"Say {n}", "completion": "so", "label": n > 2} for n in range(6)],
+        {"objective": "kto", "prompt_template": "{prompt}\\n"},
+    ),
     "zero-one": ([{"text": f"Review number {n}", "label": n % 2} for n in range(20)], {"response_column": "label"}),
 }
 
@@ -59,6 +69,11 @@ SHAPES = {
 def test_it_goes_by_the_data(chosen, shape):
     rows, wanted = SHAPES[shape]
     assert chosen(rows).items() >= wanted.items()
+
+
+def test_an_answer_that_is_an_object_is_not_passed_over(chosen):
+    with pytest.raises(AssertionError, match="output is an object"):
+        chosen([{"text": f"Row {n}", "output": {"n": n}} for n in range(20)])
 
 
 def test_what_is_given_stays_and_brings_what_it_needs(chosen, capsys):

@@ -95,6 +95,17 @@ def test_it_warns_of_losses_over_other_tokens(swept, capsys):
     assert capsys.readouterr().err.count("has other target tokens") == 1
 
 
+def test_its_folder_stands_for_the_best_and_refuses_other_inputs(swept, capsys):
+    swept |= {"max_train_step": 1, "eval_dataset": shutil.copy(swept["eval_dataset"], "held.jsonl")}
+    printed(capsys, *(arguments := command(swept, lr=[1e-6, 1e-2])))
+    run = finetune.prepare(**swept | {"from_peft_checkpoint": "out", "output_dir": "next"})
+    assert run.evaluate()["eval_loss"] == pytest.approx(state_of()["trials"][1]["eval_loss"], abs=1e-6)
+    assert "trial-2" in Path(printed(capsys, "report", "out", "--output", "again.html").strip()).read_text()
+    assert run_command([*arguments, "--max_eval_step", "1"]) == 2 and "--max_eval_step" in capsys.readouterr().err
+    Path("held.jsonl").write_text(Path("held.jsonl").read_text().split("\n", 1)[1])
+    assert run_command(arguments) == 2 and "have changed since" in capsys.readouterr().err
+
+
 def sweep_until_killed(arguments):
     record = RunFolder.record
 

@@ -31,6 +31,10 @@ def test_no_name_hides_a_setting():
         ),
         ({"max_steps": 50, "num_train_epochs": 1}, {"max_train_step": 50, "num_epochs": 50}),
         ({"max_steps": -1, "max_grad_norm": 0}, {"max_train_step": 0, "gradient_clipping": False}),
+        (
+            {"optimizer": "adamw_torch", "push_to_hub": False, "warmup_steps": 0.1},
+            {"optimizer": "AdamW", "push_to_hub": None, "warmup_ratio": 0.1},
+        ),
         ({"max_grad_norm": "0.3"}, {"gradient_clipping": True, "gradient_clipping_threshold": 0.3}),
         ({"per_device_train_batch_size": 2}, {"batch_size_training": 2, "batching_strategy": "padding"}),
         ({"micro_batch_size": 2, "sample_packing": True}, {"batch_size_training": 2, "batching_strategy": "packing"}),

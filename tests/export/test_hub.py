@@ -109,3 +109,13 @@ def test_a_published_adapter_keeps_its_rope_scaling(on_the_hub, settings):
     call(train, settings | {"rope_scaling": 2, "push_to_hub": "me/long"})
     call(train, settings | {"from_peft_checkpoint": "me/long", "output_dir": "further"})
     assert json.loads(Path("further/base_model.json").read_text())["rope_scaling"] == 2
+
+
+def answer(checkpoint):
+    return finetune.load(checkpoint, mixed_precision="no").generate({"dialogue": "Ana: Lunch?"}, max_new_tokens=6)
+
+
+def test_a_published_adapter_opens_by_its_name(on_the_hub, settings):
+    _, call = on_the_hub
+    call(train, settings | LORA | {"num_epochs": 1, "lr": 0.05, "push_to_hub": "opened"})
+    assert call(answer, "me/opened") == answer("out")

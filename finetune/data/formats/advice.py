@@ -25,6 +25,7 @@ _BOOKKEEPING = re.compile(
     r"|unnamed.*|(.*[ _.-])?(id|ids|uuid|guid|index|idx|no\.?|nr\.?|number|#|url|link|date|time|timestamp|created|at"
     r"|fname|filename|file|path|split|length|count)"
 )
+_OF_A_CORPUS = {"source", "language", "lang", "domain", "license", "author", "dump", "subset", "meta", "year", "score"}
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 _FEWEST_ROWS_TO_COUNT = 6
 _LONGEST_LABEL = 30
@@ -132,9 +133,19 @@ def guessed_flags(columns: list[str], rows: Rows, prompt: str | None, answer: st
     return Guess(_of_a_pair(prompt, answer) if prompt and answer else {}, [each.name for each in found], prompt, answer)
 
 
+def labelled_text(columns: list[str], rows: Rows) -> dict[str, str]:
+    """The flags for a column text that has its answer beside it. None for a corpus with metadata."""
+    others = [name for name in columns if not set(words_in(name)) & _OF_A_CORPUS]
+    guess = guessed_flags(others, rows, "text", None)
+    answer = _Column(guess.answer or "", _values(guess.answer or "", rows))
+    return guess.flags if guess.answer and (answer.holds_labels or answer.is_named(_ANSWER_WORDS)) else {}
+
+
 def _values(column: str, rows: Rows) -> list[str]:
+    """An answer may be JSON. Elsewhere, that is metadata."""
+    kinds = str | int | float | dict | list if set(words_in(column)) & set(_ANSWER_WORDS) else str | int | float
     cells = (row.get(column) for row in rows)
-    return [text for cell in cells if isinstance(cell, str | int | float) and (text := str(cell).strip())]
+    return [text for cell in cells if isinstance(cell, kinds) and (text := str(cell).strip())]
 
 
 def _by_name(columns: list[_Column], words: tuple[str, ...]) -> str | None:
