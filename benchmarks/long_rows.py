@@ -3,11 +3,13 @@
     python -m benchmarks.long_rows [--before CHECKOUT] [--parts tiles split] [--model 135M] [--layers 4] [--tokens N]
 
 Each run is one LoRA step on one row, in processes of its own. CHECKOUT is one of commit f7233ea. On a CPU, memory is
-the growth of resident memory, and time is CPU time. Exits with 1 if a bar is missed.
+the growth of resident memory, with glibc told to keep no freed tensor, and time is CPU time.
+Exits with 1 if a bar is missed.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -25,7 +27,7 @@ from benchmarks.shapes import SHAPES, Shape, save_description, save_weights
 from benchmarks.works import LORA
 
 TOKEN_BAR, TIME_BAR, SPLIT_BAR = 0.5, 1.25, 0.6
-_OFFLOADED = {"activation_checkpointing": True, "offload_activations": True}
+_NOTHING_KEPT = {"MALLOC_MMAP_THRESHOLD_": "1048576"}
 _WAYS: dict[str, dict[str, Any]] = {
     "nothing recomputed": {"activation_checkpointing": False},
     "recomputed": {"activation_checkpointing": True},
@@ -70,9 +72,8 @@ def measured(name: str, model: Path, tokens: int, flags: dict[str, Any], checkou
         settings |= {} if torch.cuda.is_available() else {"mixed_precision": "no"}
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
         task = ["--task", json.dumps(settings), *(["--before", str(checkout)] if checkout else [])]
-        finished = subprocess.run(
-            [sys.executable, *launcher, "-m", "benchmarks.long_rows", *task], capture_output=True, text=True
-        )
+        command = [sys.executable, *launcher, "-m", "benchmarks.long_rows", *task]
+        finished = subprocess.run(command, capture_output=True, text=True, env=_NOTHING_KEPT | os.environ)
     if finished.returncode:
         sys.exit(f"{name} failed:\n{finished.stderr[-3000:]}")
     run = max(Run(*json.loads(line)) for line in finished.stdout.splitlines() if line.startswith("["))

@@ -1,5 +1,6 @@
 """One process's peak memory by part. The tests hold these sums against what autograd really keeps."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -177,7 +178,7 @@ class Estimator:
         kept = (len(layers) - recomputed) * of_layer
         if on_host or not execution.offloads_activations:
             kept += recomputed * between_layers
-        kept += recomputed * of_layer * _GAP_AFTER_RECOMPUTED * on_host
+        kept += recomputed * of_layer * _GAP_AFTER_RECOMPUTED * (on_host and "MALLOC_MMAP_THRESHOLD_" not in os.environ)
         has_masks = self._fuses_layers(execution) and self.world.tensor_size == 1 and shape.widths[0].is_fused
         if shape.lora and shape.lora.lora_dropout and has_masks:  # their tables
             kept += load.tokens * sum({each.inputs for layer in self._kinds for each in layer.adapted}) * computed
