@@ -83,7 +83,8 @@ class Estimator:
         optimizer = held.trained * moments * share if moments else 2 * trained
         head = self._head(execution, load) * is_last
         kept, in_backward = self._activations(execution, load, layers, min(load.passes, world.stages - stage))
-        if not on_host:  # a GPU's allocator gives the head's room to the backward pass, and glibc seldom does
+        gaps = 1 if on_host and not self._keeps_freed else _GAPS
+        if not self._keeps_freed:  # a GPU's allocator gives the head's room to the backward pass, and glibc seldom does
             in_backward = max(in_backward - head, 0)
         parts = {
             "weights": (held.frozen * stored + held.packed_bytes) * share + trained,
@@ -91,8 +92,8 @@ class Estimator:
             "gradients": trained
             * (2 if world.token_size > 1 and not (settings.enable_fsdp or world.splits_model) else 1),
             "optimizer": optimizer,
-            "activations": _GAPS * (kept + in_backward),
-            "head": _GAPS * head,
+            "activations": gaps * (kept + in_backward),
+            "head": gaps * head,
             "runtime": _RUNTIME[world.device.type] + self._host_kernels(execution) * on_host,
         }
         if shape.tower and self.pixel_values:
@@ -178,7 +179,7 @@ class Estimator:
         kept = (len(layers) - recomputed) * of_layer
         if on_host or not execution.offloads_activations:
             kept += recomputed * between_layers
-        kept += recomputed * of_layer * _GAP_AFTER_RECOMPUTED * (on_host and "MALLOC_MMAP_THRESHOLD_" not in os.environ)
+        kept += recomputed * of_layer * _GAP_AFTER_RECOMPUTED * self._keeps_freed
         has_masks = self._fuses_layers(execution) and self.world.tensor_size == 1 and shape.widths[0].is_fused
         if shape.lora and shape.lora.lora_dropout and has_masks:  # their tables
             kept += load.tokens * sum({each.inputs for layer in self._kinds for each in layer.adapted}) * computed
@@ -314,6 +315,11 @@ class Estimator:
     @property
     def _on_host(self) -> bool:
         return self.world.device.type == "cpu"
+
+    @property
+    def _keeps_freed(self) -> bool:
+        """glibc does, unless it is told to map each tensor apart."""
+        return self._on_host and "MALLOC_MMAP_THRESHOLD_" not in os.environ
 
     @property
     def _tile(self) -> int:
