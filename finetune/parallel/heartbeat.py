@@ -34,6 +34,8 @@ class Silence:
 class Heartbeat:
     """All ranks make one together."""
 
+    _beats: int
+
     def __init__(self, store: dist.Store) -> None:
         self._store = store
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -92,7 +94,7 @@ class Heartbeat:
         self._watched = (rank + 1) % self._size
         self._address = self._store.get(f"address/{self._watched}").decode(), int(self._doors[self._watched][0])
         self._silence, self._has_answered = Silence(), False
-        self._beats: int = 0
+        self._beats = 0
 
     def _knock(self) -> None:
         """The kernel accepts a connection even for a frozen process. Only one that runs hangs up in return."""
