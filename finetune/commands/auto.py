@@ -28,10 +28,10 @@ from finetune.runs.stored import open_run
 
 _LONGEST_CONTEXT, _PIECE_OF_TEXT = 32768, 2048
 _ROWS_TO_JUDGE_BY, _MOST_HELD_OUT = 40, 0.15
-_BATCHES = {0: 4, 400: 8, 5000: 16}  # from this many samples
+_BATCHES = {0: 4, 2000: 8, 10_000: 16}  # from this many samples
 _STEPS_WANTED, _MOST_EPOCHS, _EVALUATIONS_WANTED = 200, 5, 4
 _TARGETS_FOR_RANK_32, _TARGETS_FOR_ALL_WEIGHTS = 10**6, 5 * 10**7
-_RATE, _AT_WIDTH, _RATE_EXPONENT, _AT_ALPHA = 1e-3, 576, 0.7, 32
+_RATE, _AT_WIDTH, _AT_ALPHA = 7e-4, 576, 32
 _ANSWERS_SCORED, _LONGEST_ANSWER = 50, 512
 _OF_CHAT = [name for name in FormatSettings.model_fields if "chat" in name]
 
@@ -40,6 +40,7 @@ class Chooser:
     def __init__(self, settings: Settings) -> None:
         self.take(settings)
         self.choices: list[dict[str, Any]] = []  # as in run.json
+        self._epochs = 1.0  # that will be trained
 
     def take(self, settings: Settings) -> None:
         """What they give is no longer open."""
@@ -118,8 +119,9 @@ class Chooser:
         self.choose("the rate falls to zero", {"lr_scheduler": "linear"}, unless=["gamma"])
         self.choose("a gentle start", {"warmup_ratio": 0.05}, unless=["warmup_steps"])
         self.choose("so that one odd batch does no harm", {"gradient_clipping": True})
+        steps = min(of_epoch * self.settings.num_epochs, settings.max_train_step or math.inf)
+        self._epochs = steps / of_epoch
         if splits.evaluation:
-            steps = min(of_epoch * self.settings.num_epochs, settings.max_train_step or math.inf)
             if steps < _EVALUATIONS_WANTED * of_epoch and steps >= _STEPS_WANTED / 2:
                 parts = math.ceil(_EVALUATIONS_WANTED * of_epoch / steps)
                 self.choose("to see the loss turn", {"eval_steps": math.ceil(of_epoch / parts)})
@@ -182,7 +184,9 @@ class Chooser:
 
     def _rate(self, width: int) -> None:
         settings, lora = self.settings, self.settings.lora_config
-        rate, reason = _RATE * (_AT_WIDTH / width) ** _RATE_EXPONENT, f"for a model of width {width:,}"
+        epochs = min(max(round(self._epochs), 1), _MOST_EPOCHS)
+        rate = _RATE * math.sqrt(_AT_WIDTH / width / epochs)
+        reason = f"for a model of width {width:,}" + f" that sees each row {epochs} times" * (epochs > 1)
         if not settings.use_peft:
             rate, reason = rate / 10, f"{reason}, with all weights trained"
         elif settings.peft_method == "lora" and not settings.from_peft_checkpoint:

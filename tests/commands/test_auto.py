@@ -107,7 +107,7 @@ def test_the_method_is_what_fits_and_the_step_is_not(chosen, tokenizer, monkeypa
     tokenizer.save_pretrained("large")
     small, large = (chosen(TICKETS, "--device_memory", size, model="large") for size in ("4GB", "80GB"))
     assert small["quantization"] == "4bit" and small["memory"]["fits"] and "quantization" not in large
-    assert 2e-4 <= large["lr"] <= 3e-4
+    assert large["lr"] == 1.2e-4 and chosen(TICKETS, "--num_epochs", "1", model="large")["lr"] == 2.6e-4
     monkeypatch.setattr(auto, "_TARGETS_FOR_ALL_WEIGHTS", 10)
     one, eight = (
         chosen(TICKETS, "--device_memory", "16GB", "--enable_fsdp", "--world_size", size, model="large")
