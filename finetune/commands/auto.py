@@ -18,10 +18,9 @@ from finetune.data.preparation import Splits
 from finetune.data.prompt_format import FILE_NAME as PROMPT_FORMAT_FILE
 from finetune.data.schedule import Batching, Schedule
 from finetune.data.tokenizing.encoder import Encoder
-from finetune.evaluation.answering import some_references
+from finetune.evaluation.answering import labels_of, some_references
 from finetune.generation.generator import answer_text
 from finetune.grading.checks import final_number, parsed_json
-from finetune.grading.labels import labels_among
 from finetune.model.architectures import text_value
 from finetune.model.loading import own_stop_tokens
 from finetune.runs.stored import open_run
@@ -31,7 +30,7 @@ _ROWS_TO_JUDGE_BY, _MOST_HELD_OUT = 40, 0.15
 _BATCHES = {0: 4, 2000: 8, 10_000: 16}  # from this many samples
 _STEPS_WANTED, _MOST_EPOCHS, _EVALUATIONS_WANTED = 200, 5, 4
 _TARGETS_FOR_RANK_32, _TARGETS_FOR_ALL_WEIGHTS = 10**6, 5 * 10**7
-_RATE, _AT_WIDTH, _AT_ALPHA = 7e-4, 576, 32
+_RATE, _RATE_FOR_LABELS, _AT_WIDTH, _AT_ALPHA = 7e-4, 2e-3, 576, 32
 _ANSWERS_SCORED, _LONGEST_ANSWER = 50, 512
 _OF_CHAT = [name for name in FormatSettings.model_fields if "chat" in name]
 
@@ -41,6 +40,7 @@ class Chooser:
         self.take(settings)
         self.choices: list[dict[str, Any]] = []  # as in run.json
         self._epochs = 1.0  # that will be trained
+        self._labels: list[str] = []
 
     def take(self, settings: Settings) -> None:
         """What they give is no longer open."""
@@ -130,6 +130,7 @@ class Chooser:
 
     def metric(self, splits: Splits, encoder: Encoder) -> None:
         settings = self.settings
+        self._labels = labels_of(splits.train, encoder.tokenizer, settings)
         if (
             not splits.evaluation
             or settings.objective not in ("sft", "distill")
@@ -146,8 +147,8 @@ class Chooser:
 
         if mostly(lambda text: parsed_json(text) is not None):
             self.choose("the answers are JSON", {"metric": ["json"], "generation_samples": _ANSWERS_SCORED})
-        elif labels := labels_among(references):
-            self.choose(f"the answers are {len(labels)} labels", {"metric": ["accuracy", "f1"]})
+        elif self._labels:
+            self.choose(f"the answers are {len(self._labels)} labels", {"metric": ["accuracy", "f1"]})
         elif mostly(lambda text: final_number(text) is not None and final_number(text.split()[-1]) is not None):
             self.choose("the answers end in a number", {"metric": ["number"], "generation_samples": _ANSWERS_SCORED})
         else:
@@ -184,9 +185,12 @@ class Chooser:
 
     def _rate(self, width: int) -> None:
         settings, lora = self.settings, self.settings.lora_config
-        epochs = min(max(round(self._epochs), 1), _MOST_EPOCHS)
-        rate = _RATE * math.sqrt(_AT_WIDTH / width / epochs)
-        reason = f"for a model of width {width:,}" + f" that sees each row {epochs} times" * (epochs > 1)
+        epochs, reason = min(max(round(self._epochs), 1), _MOST_EPOCHS), f"for a model of width {width:,}"
+        if self._labels and settings.use_peft and settings.objective == "sft":
+            rate, reason = _RATE_FOR_LABELS, f"{reason} that learns labels"
+        else:
+            rate, reason = _RATE / math.sqrt(epochs), reason + f" that sees each row {epochs} times" * (epochs > 1)
+        rate *= math.sqrt(_AT_WIDTH / width)
         if not settings.use_peft:
             rate, reason = rate / 10, f"{reason}, with all weights trained"
         elif settings.peft_method == "lora" and not settings.from_peft_checkpoint:

@@ -79,7 +79,7 @@ def test_an_answer_that_is_an_object_is_not_passed_over(chosen):
 def test_what_is_given_stays_and_brings_what_it_needs(chosen, capsys):
     found = chosen(TICKETS, "--learning_rate", "1e-5", "--batch_size_training", "3", "--load_in_4bit", "--r", "4")
     assert found.keys().isdisjoint({"lr", "global_batch_size", "lora_config.r"}) and found["rows_per_step"] == 3
-    adapter, whole = chosen(TICKETS), chosen(TICKETS, "--use_peft", "false")
+    adapter, whole = (chosen(brief_rows("train", 20), "--use_peft", switch) for switch in ("true", "false"))
     assert whole["lr"] == pytest.approx(adapter["lr"] / 10) and "lora_config.r" not in whole
     assert chosen(numbered({"prompt": "#", "answer": "#"}), "--reward", "number")["num_generations"] == 8
 
@@ -107,7 +107,10 @@ def test_the_method_is_what_fits_and_the_step_is_not(chosen, tokenizer, monkeypa
     tokenizer.save_pretrained("large")
     small, large = (chosen(TICKETS, "--device_memory", size, model="large") for size in ("4GB", "80GB"))
     assert small["quantization"] == "4bit" and small["memory"]["fits"] and "quantization" not in large
-    assert large["lr"] == 1.2e-4 and chosen(TICKETS, "--num_epochs", "1", model="large")["lr"] == 2.6e-4
+    texts = [
+        chosen(brief_rows("train", 20), "--epochs", epochs, "--device_memory", "80GB", model="large") for epochs in "14"
+    ]
+    assert [each["lr"] for each in (large, *texts)] == [7.5e-4, 2.6e-4, 1.3e-4]
     monkeypatch.setattr(auto, "_TARGETS_FOR_ALL_WEIGHTS", 10)
     one, eight = (
         chosen(TICKETS, "--device_memory", "16GB", "--enable_fsdp", "--world_size", size, model="large")
