@@ -104,8 +104,12 @@ def test_bad_input_is_refused(flags, said, capfd):
     ("processes", "layouts"),
     [
         (1, "fsdp fsdp_qlora fsdp_experts"),
-        (3, "ddp fsdp fsdp_lean fsdp_qlora fsdp_experts"),
-        (8, "ddp fsdp fsdp_lean fsdp_qlora fsdp_experts tensor pipeline fsdp_tensor fsdp_pipeline"),
+        (3, "ddp fsdp fsdp_lean fsdp_qlora fsdp_experts context context_tiles"),
+        (
+            8,
+            "ddp fsdp fsdp_lean fsdp_qlora fsdp_experts tensor pipeline fsdp_tensor fsdp_pipeline "
+            "context context_tiles context_tensor",
+        ),
     ],
 )
 def test_the_layouts_are_those_that_the_processes_allow(processes, layouts):

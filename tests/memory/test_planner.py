@@ -148,10 +148,10 @@ def test_less_memory_takes_smaller_micro_batches_and_then_recomputes_layers(sett
             planned["memory"]["available_bytes"],
             plan(settings | {"device_memory": int(planned["peak_memory_bytes"] / 0.901)}),
         )
-    assert choices == sorted(choices) and (choices[0], choices[-1]) == ((-2048, 0), (-256, 2))
+    assert choices == sorted(choices) and (choices[0], choices[-1]) == ((-2048, 0), (-64, 2))
     assert_first_step_matches(settings | {"device_memory": limit})
     stored = json.loads(Path("out/run.json").read_text())["execution"]
-    assert (stored["micro_batch_tokens"], stored["checkpointed_layers"]) == (256, 2)
+    assert (stored["micro_batch_tokens"], stored["checkpointed_layers"]) == (64, 2)
 
 
 def test_only_the_chosen_layers_are_recomputed(settings, tiny_model, plan, monkeypatch):

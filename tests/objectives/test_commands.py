@@ -75,8 +75,9 @@ def test_evaluate_the_report_and_the_export(settings_of, objective, capsys):
 
     printed(capsys, "export", "--checkpoint", "out", "--output_dir", "merged")
     assert f"objective: {objective}" in Path("merged/README.md").read_text()
+    as_trained = "--mixed_precision", "no"  # an export has no settings, and a CPU may have bf16
     answers = (
-        printed(capsys, "generate", "--checkpoint", each, "--prompt", "Hi", "--max_new_tokens", 4)
+        printed(capsys, "generate", "--checkpoint", each, "--prompt", "Hi", "--max_new_tokens", 4, *as_trained)
         for each in ("out", "merged")
     )
     assert len(set(answers)) == 1
