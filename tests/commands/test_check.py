@@ -154,7 +154,7 @@ def test_every_collective_passes_between_two_nodes():
     job = Job(2, _check_in, str(Path.cwd()), "--only", "parallel,checkpoint,attention/window", nodes=2)
     assert job.exit_codes() == [0, 0], job.stdout
     report = strictly_parsed(job.stdout)
-    assert report["ok"] and len(report["ranks"]) == 2 and len(report["checks"]) == 9
+    assert report["ok"] and len(report["ranks"]) == 2 and len(report["checks"]) == 11
 
 
 @pytest.mark.long

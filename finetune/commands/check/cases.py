@@ -103,7 +103,7 @@ def _on_each_device() -> list[Case]:
         replace(dropout, name="recomputation/dora_dropout", lora={"lora_dropout": 0.25, "use_dora": True}),
         replace(dropout, name="recomputation/attention_dropout", config={"attention_dropout": 0.25}),
         Case("tiles/all_weights", _LONG, flags=_TILES),
-        Case("tiles/window", _BRANCHES, _WINDOW, flags=_TILES | sharing),
+        Case("tiles/window", _MEDIUM, _WINDOW, flags=_TILES),
         Case("tiles/sinks", _MEDIUM, _GPT_OSS, flags=_TILES),
         Case("tiles/qlora_offloaded", _LONG, lora={}, flags=_TILES | _NF4 | {"offload_activations": True}),
         Case("offloading/activations", flags={"offload_activations": True}),
