@@ -78,7 +78,7 @@ def _samples(opened: Reopened, flags: Mapping[str, Any]) -> Samples:
     stored = list(map(name_of, settings.eval_sources or settings.sources))
     if not is_given and (not (opened.origin and opened.origin.run) or any(name.startswith("<") for name in stored)):
         raise InputError("No run says which file to evaluate on. Give it as --dataset.")
-    if not is_given and opened.origin and opened.origin.was_formatted and not settings.formatting_func:
+    if not is_given and opened.was_formatted and not settings.formatting_func:
         raise InputError(
             "The run's rows went through a function, which runs only when you name it. Add --formatting_func."
         )

@@ -62,7 +62,7 @@ def generate(options: GenerateSettings, flags: Mapping[str, Any]) -> None:
     opened = reopen(options.checkpoint, flags)
     if options.images and not opened.encoder.vision:
         raise InputError("--images needs a vision model. Leave it out.")
-    warn_if_formatted(bool(opened.origin and opened.origin.was_formatted))
+    warn_if_formatted(opened.was_formatted)
     asker = _Asker(opened, options)
     if file:
         asker.answer_rows(expanded(file))

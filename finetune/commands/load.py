@@ -20,7 +20,7 @@ class LoadedRun(Asking):
         self.model, self.tokenizer = self._built.model, opened.encoder.tokenizer
         generator = Generator(self.model, self.tokenizer, opened.precision, opened.world)
         super().__init__(generator, opened.encoder, opened.asking_format, opened.settings)
-        self._was_formatted = bool(opened.origin and opened.origin.was_formatted)
+        self._was_formatted = opened.was_formatted
 
     def evaluate(self, dataset: Any = None, compare: bool = False, **settings: Any) -> dict[str, Any]:
         """What `finetune evaluate --json` prints. `compare` loads the base model too."""

@@ -96,7 +96,7 @@ def _check(settings: Settings, varied: Mapping[str, Any]) -> None:
     changing = _OF_THE_LOSS | ({"beta"} if settings.reads_preferences else set())
     if (unlike := varied.keys() & changing) and not settings.best_metric:
         raise InputError(f"With another --{min(unlike)}, the loss means something else. Compare by --best_metric.")
-    if (splitting := varied.keys() & {"seed", "dataset"}) and not settings.eval_dataset:
+    if (splitting := varied.keys() & {"seed", "dataset"}) and not settings.eval_sources:
         raise InputError(f"With another --{min(splitting)}, other rows are held out. Give --eval_dataset.")
 
 

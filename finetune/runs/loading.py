@@ -55,6 +55,10 @@ class Reopened:
         return self.origin.prompt_format if self.origin else None
 
     @property
+    def was_formatted(self) -> bool:
+        return bool(self.origin and self.origin.was_formatted)
+
+    @property
     def asking_format(self) -> PromptFormat:
         """A model that no run wrote is asked in its chat template, if it has one."""
         return self.prompt_format or PromptFormat(name="", is_chat=self.encoder.template is not None, stop_tokens=())

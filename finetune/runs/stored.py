@@ -15,14 +15,21 @@ from finetune.config.flags import FIELDS, flat_values
 from finetune.config.roles import Role, flags_with
 from finetune.config.schema import LoadingSettings
 from finetune.data.prompt_format import FILE_NAME, PromptFormat
-from finetune.errors import InputError, first_line
+from finetune.errors import InputError
 from finetune.model.loading import loading
 from finetune.parallel.world import World
 from finetune.private_apis import optional_file
 from finetune.runs.base_model import BaseRecord
 from finetune.runs.checkpoints import MANIFEST, TRAINER_STATE, find_checkpoint
 from finetune.tracking.folder import FORMAT_VERSION
-from finetune.tracking.run_files import ADAPTERS_FILES, best_trial, checkpoint_path, checkpoints_in, is_checkpoint
+from finetune.tracking.run_files import (
+    ADAPTERS_FILES,
+    best_trial,
+    checkpoint_path,
+    checkpoints_in,
+    is_checkpoint,
+    read_json,
+)
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +113,7 @@ class StoredRun:
         """The folder with the run's own tokenizer. A checkpoint has none, but the run's final model may."""
         folder = self.path.absolute().parent if self.is_checkpoint else self.path
         with suppress(InputError, LookupError):
-            is_own = not self.is_checkpoint or _read_json(folder / "run.json")["data"] == self.run["data"]
+            is_own = not self.is_checkpoint or read_json(folder / "run.json")["data"] == self.run["data"]
             if is_own and (folder / "tokenizer_config.json").is_file():
                 return folder
         if "custom_dataset" in listed(self.run.get("settings", {}).get("dataset")):
@@ -125,7 +132,7 @@ def open_run(request: str) -> StoredRun:
     markers = [path / name for name in ("adapter_config.json", "config.json") if (path / name).is_file()]
     if not markers and not checkpoints_in(path):
         raise InputError(f"{path} holds no model and no checkpoint. Give a run's folder, or one of its checkpoints.")
-    final = _read_json(path / "run.json").get("final_model") if (path / "run.json").exists() else None
+    final = read_json(path / "run.json").get("final_model") if (path / "run.json").exists() else None
     if final and final["saved"] and markers:
         saved = _saved_model(path)
         return replace(saved, records=[record for record in saved.records if record["step"] <= final["step"]])
@@ -163,16 +170,16 @@ def _checkpoint(path: Path, final_step: int | None = None) -> StoredRun:
             f"The run has not finished: {found.path} is at step {found.manifest.step} of {run['plan']['steps']}."
         )
     prompt_format = PromptFormat.of(run["data"]["prompt_format"], found.path / MANIFEST)
-    return StoredRun(found.path, True, run, prompt_format, _read_json(found.path / TRAINER_STATE)["log_history"])
+    return StoredRun(found.path, True, run, prompt_format, read_json(found.path / TRAINER_STATE)["log_history"])
 
 
 def _saved_model(path: Path) -> StoredRun:
-    run = _with_paths_from_here(_read_json(path / "run.json")) if (path / "run.json").exists() else {}
+    run = _with_paths_from_here(read_json(path / "run.json")) if (path / "run.json").exists() else {}
     if run and run.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path / 'run.json'} is not in format {FORMAT_VERSION}. Upgrade finetune to read it.")
     prompt_format = None
     if (path / FILE_NAME).exists():
-        prompt_format = PromptFormat.of(_read_json(path / FILE_NAME), path / FILE_NAME)
+        prompt_format = PromptFormat.of(read_json(path / FILE_NAME), path / FILE_NAME)
     elif run:
         prompt_format = PromptFormat.of(run["data"]["prompt_format"], path / "run.json")
     records = []
@@ -210,10 +217,3 @@ def _is_outdated(saved: StoredRun, marker: Path) -> bool:
         return True
     last = checkpoints.get(planned, saved.path) / MANIFEST
     return last.exists() and last.stat().st_mtime > marker.stat().st_mtime
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}. Use an intact copy.") from error

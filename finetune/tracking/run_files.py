@@ -75,15 +75,18 @@ def stored_run(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Use an intact copy.") from error
+
+
 def best_trial(folder: Path) -> Path | None:
     """None unless it is a sweep's folder."""
     if not (folder / SWEEP).is_file():
         return None
-    try:
-        best = dict(json.loads((folder / SWEEP).read_bytes())).get("best")
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot read {folder / SWEEP}: {first_line(error)}. Use an intact copy.") from error
-    if not best:
+    if not (best := read_json(folder / SWEEP).get("best")):
         raise InputError(f"The sweep in {folder} has not finished. Repeat its command, or give one of its trials.")
     return folder / Path(best).name
 

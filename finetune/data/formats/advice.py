@@ -134,7 +134,7 @@ def guessed_flags(columns: list[str], rows: Rows, prompt: str | None, answer: st
 
 
 def labelled_text(columns: list[str], rows: Rows) -> dict[str, str]:
-    """The flags for a column text that has its answer beside it. None for a corpus with metadata."""
+    """The flags for a column text that has its answer beside it. Empty for a corpus with metadata."""
     others = [name for name in columns if not set(words_in(name)) & _OF_A_CORPUS]
     guess = guessed_flags(others, rows, "text", None)
     answer = _Column(guess.answer or "", _values(guess.answer or "", rows))
